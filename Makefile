@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard xla_data/_records/native/*)
+SOURCES := pyproject.toml CMakeLists.txt $(shell find xla_data/_native/src -type f)
 
 .PHONY: bench benchmarks test test-install lint fuzz
 
@@ -38,5 +38,5 @@ $(BIN)/uv:
 	touch $@
 
 .venv/installed-dev: $(SOURCES) | $(BIN)/uv
-	$(INSTALL) --editable ".[xla,vision,ray]" --group test --group lint
+	$(INSTALL) --editable ".[xla,vision,formats,ray]" --group test --group lint
 	touch $@ .venv/installed

@@ -27,7 +27,7 @@ from benchmarks.harness import (
     warm,
 )
 from benchmarks.workloads import IMAGES
-from xla_data._datasets.cached.codec.encode import encode
+from xla_data._cache.codec.encode import encode
 from xla_data.vision import CenterCrop
 
 LARGE = 10_000_000

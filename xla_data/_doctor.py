@@ -14,7 +14,7 @@ from typing import Literal
 
 from xla_data._devices import probe
 from xla_data._errors import XlaDataError
-from xla_data._records import _core
+from xla_data._native import _core
 from xla_data._storage.file_cache import cache_root
 from xla_data._storage.files import normalize
 from xla_data._storage.store import Storage

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 
-class Dice(NamedTuple):
+class GlobalRng(NamedTuple):
     """One generator. Its saved states compare with `==`."""
 
     save: Callable[[], Any]
@@ -17,8 +17,8 @@ class Dice(NamedTuple):
     seed: Callable[[int], object]
 
 
-def torch_dice(generator: torch.Generator) -> Dice:
-    return Dice(
+def torch_rng(generator: torch.Generator) -> GlobalRng:
+    return GlobalRng(
         lambda: generator.get_state().numpy().tobytes(),
         lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
         generator.manual_seed,
@@ -41,10 +41,10 @@ def _restore_numpy(state: Any) -> None:
         np.random.set_state(whole)
 
 
-GLOBAL_DICE = {
-    "torch": torch_dice(torch.default_generator),
-    "numpy": Dice(_save_numpy, _restore_numpy, lambda seed: np.random.seed(seed >> 31)),
-    "python": Dice(random.getstate, random.setstate, lambda seed: random.seed(seed + 1)),
+GLOBAL_RNGS = {
+    "torch": torch_rng(torch.default_generator),
+    "numpy": GlobalRng(_save_numpy, _restore_numpy, lambda seed: np.random.seed(seed >> 31)),
+    "python": GlobalRng(random.getstate, random.setstate, lambda seed: random.seed(seed + 1)),
 }
 
 
@@ -53,24 +53,26 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
 
-def save(dice: Mapping[str, Dice] = GLOBAL_DICE) -> dict[str, Any]:
-    return {name: one.save() for name, one in dice.items()}
+def save(rngs: Mapping[str, GlobalRng] = GLOBAL_RNGS) -> dict[str, Any]:
+    return {name: one.save() for name, one in rngs.items()}
 
 
-def restore(states: Mapping[str, Any], dice: Mapping[str, Dice] = GLOBAL_DICE) -> None:
+def restore(states: Mapping[str, Any], rngs: Mapping[str, GlobalRng] = GLOBAL_RNGS) -> None:
     for name, state in states.items():
-        dice[name].restore(state)
+        rngs[name].restore(state)
 
 
-def used_since(states: Mapping[str, Any], dice: Mapping[str, Dice] = GLOBAL_DICE) -> dict[str, Any]:
+def used_since(
+    states: Mapping[str, Any], rngs: Mapping[str, GlobalRng] = GLOBAL_RNGS
+) -> dict[str, Any]:
     """Those of the saved states that their generators have left."""
-    return {name: state for name, state in states.items() if dice[name].save() != state}
+    return {name: state for name, state in states.items() if rngs[name].save() != state}
 
 
-def reseed(seed: int, names: Iterable[str] = GLOBAL_DICE) -> None:
+def reseed(seed: int, names: Iterable[str] = GLOBAL_RNGS) -> None:
     """Seeds the generators from 63 bits, each differently, since all three are the same twister."""
     for name in names:
-        GLOBAL_DICE[name].seed(seed)
+        GLOBAL_RNGS[name].seed(seed)
 
 
 @contextmanager

@@ -7,8 +7,8 @@ import torch
 import xla_data as xd
 from tests.bench import planted
 from tests.support.fresh import run_reporting
-from xla_data._datasets.foreign import adopt
 from xla_data._devices.activity.recorders import open_activity
+from xla_data._ops.foreign import adopt
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ import torch
 import xla_data as xd
 from tests.bench import planted
 from tests.bench.planted import BATCH, SLOW, Numbers
-from xla_data._datasets.foreign import adopt
 from xla_data._devices.activity.recorders import open_activity
+from xla_data._ops.foreign import adopt
 
 STEPS = 8
 

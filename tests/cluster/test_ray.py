@@ -22,11 +22,12 @@ import xla_data as xd
 from tests.datasets.cached.sources import Rows, assert_same, everything
 from tests.support import gcs
 from tests.support.ray_cluster import add_node, ray_cluster
-from xla_data import _ray
+from xla_data._cache import remote
 from xla_data._cli.index import command
-from xla_data._datasets.cached import remote
-from xla_data._records.index import publish
-from xla_data._records.index.build import IndexTask
+from xla_data._executors import ray_tasks as _ray
+from xla_data._executors.parallel_map import parallel_map
+from xla_data._formats.tfrecord.index import publish
+from xla_data._formats.tfrecord.index.build import IndexTask
 
 ANONYMOUS = {"token": "anon"}
 
@@ -133,7 +134,7 @@ def test_an_error_on_a_node_keeps_its_type(cluster, tmp_path):
         seen.extend(xd.DataLoader(Refusing(), 10, seed=0, executor="ray"))
     assert torch.cat(seen).tolist() == list(range(30))
     with pytest.raises(xd.XlaDataError, match="does not pickle"):
-        _ray.run_on_ray(threading.Lock().acquire, [])
+        list(parallel_map(threading.Lock().acquire, [], "ray"))
 
 
 def test_samples_from_a_node_keep_their_class(cluster, tmp_path):
@@ -249,7 +250,7 @@ def test_a_cluster_without_cpus_is_an_error_not_a_hang(cluster, monkeypatch):
         cluster.remove_node(node, allow_graceful=False)
     monkeypatch.setattr(_ray, "NO_CPU_SECONDS", 0)
     with pytest.raises(xd.XlaDataError, match="no CPUs"):
-        list(_ray.run_on_ray(abs, [1]))
+        list(parallel_map(abs, [1], "ray"))
 
 
 def test_we_never_start_a_cluster(cluster, monkeypatch):

@@ -74,7 +74,7 @@ def test_an_interrupted_reader_does_not_look_finished(path, monkeypatch):
         raise KeyboardInterrupt
 
     reader = TfRecordReader(path)
-    monkeypatch.setattr("xla_data._records._core.scan", interrupt)
+    monkeypatch.setattr("xla_data._native._core.scan", interrupt)
     with pytest.raises(KeyboardInterrupt):
         reader.read_record()
     with pytest.raises(xd.XlaDataError, match="interrupted"):

@@ -1,7 +1,7 @@
 import numpy as np
 
 import xla_data as xd
-from xla_data._datasets.collate import collate
+from xla_data._ops.collate import collate
 
 
 def test_a_feature_of_two_kinds_keeps_its_values_exactly(tmp_path):

@@ -9,7 +9,7 @@ import torch
 
 import xla_data as xd
 from tests.support import gcs
-from xla_data._datasets.foreign import ForeignDataset
+from xla_data._ops.foreign import ForeignDataset
 from xla_data._order.order import OrderRequest
 
 FEATURES = {"input_ids": xd.Int64((None,))}

@@ -5,7 +5,7 @@ import pytest
 import xla_data as xd
 from tests.support import shards
 from tests.support.fresh import run_python
-from xla_data._datasets.fingerprint import fingerprint
+from xla_data._fingerprint.digest import fingerprint
 
 PROGRAM = """
 import dataclasses, enum, functools, logging, pathlib, re, threading, types
@@ -100,7 +100,7 @@ def test_a_list_that_is_also_read_counts():
 
 
 def test_another_process_with_other_hashes_agrees():
-    tail = "from xla_data._datasets.fingerprint import fingerprint; print(fingerprint(fn))"
+    tail = "from xla_data._fingerprint.digest import fingerprint; print(fingerprint(fn))"
     child = run_python("-c", PROGRAM + tail, env={"PYTHONHASHSEED": "12345"})
     assert child.stdout.strip() == digest(PROGRAM)
 

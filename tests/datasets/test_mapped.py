@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import xla_data as xd
-from xla_data._datasets.foreign import adopt
+from xla_data._ops.foreign import adopt
 
 Pair = namedtuple("Pair", "x y")
 

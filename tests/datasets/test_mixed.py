@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xla_data as xd
-from xla_data._datasets.collate import collate
-from xla_data._datasets.foreign import adopt
+from xla_data._ops.collate import collate
+from xla_data._ops.foreign import adopt
 
 
 def sources(*sizes):

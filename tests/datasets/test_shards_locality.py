@@ -12,8 +12,8 @@ import torch.distributed as dist
 import xla_data as xd
 from tests.support import gcs
 from tests.support.shards import FEATURES, ids, loaded_ids, shards, upload, write
-from xla_data._datasets.shards import agreement
 from xla_data._errors import XlaDataWarning
+from xla_data._formats.tfrecord.shards import agreement
 
 INDEXES = "gs://bucket/indexes"
 COUNTS = random.Random(0).choices(range(110, 140), k=64)

@@ -22,8 +22,8 @@ from tests.support.shards import (
     upload,
     write,
 )
-from xla_data._datasets.shards.warm import warm
 from xla_data._errors import XlaDataWarning
+from xla_data._formats.tfrecord.shards.warm import warm
 from xla_data._storage import ranges
 
 INDEXES = "gs://bucket/indexes"

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import xla_data as xd
 from tests.support.framed import flipped, framed, numbered
 from tests.support.fresh import run_python
-from xla_data._datasets.base import Draw, StreamRequest
-from xla_data._datasets.stream.shares import Part, deal
+from xla_data._formats.tfrecord.stream.shares import Part, deal
+from xla_data._ops.dataset import RngKey, StreamRequest
 from xla_data._storage.store import Storage
 
 FEATURES = {"x": xd.Int64()}
@@ -44,7 +44,7 @@ def values(samples):
 
 
 def groups(stream, batch_size=4, epoch=0, **request):
-    return list(stream._groups(StreamRequest(Draw(0, epoch), batch_size, **request)))
+    return list(stream._groups(StreamRequest(RngKey(0, epoch), batch_size, **request)))
 
 
 def rows(group):
@@ -106,7 +106,7 @@ def test_the_shuffle_buffer_bounds_how_far_a_record_moves(tmp_path):
 
 
 def test_the_default_buffer_is_bounded_in_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr("xla_data._datasets.stream.windows._DEFAULT_BYTES", 30 * 12)
+    monkeypatch.setattr("xla_data._formats.tfrecord.stream.windows._DEFAULT_BYTES", 30 * 12)
     stream = xd.TFRecordStream(write(tmp_path, [24]), FEATURES)
     order = flat(map(rows, groups(stream, shuffle=True)))
     assert sorted(order[:12]) == list(range(12)) != order[:12]
@@ -276,7 +276,7 @@ def test_shuffled_resume_skips_the_files_finished_before_its_buffer(tmp_path, op
 
 
 def test_the_first_batch_needs_only_the_first_files(tmp_path, opened):
-    batches = xd.TFRecordStream(write(tmp_path, [8] * 40))._groups(StreamRequest(Draw(), 4))
+    batches = xd.TFRecordStream(write(tmp_path, [8] * 40))._groups(StreamRequest(RngKey(), 4))
     assert opened == []
     assert next(batches).batch()["x"].tolist() == [[0], [1], [2], [3]]
     batches.close()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import xla_data as xd
-from xla_data._datasets.tfds.schema import features_of
+from xla_data._formats.tfds.schema import features_of
 
 ROOT = Path(__file__).parents[1] / "frozen" / "tfds"
 FOLDER = ROOT / "toy" / "1.0.0"

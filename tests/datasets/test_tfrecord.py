@@ -13,8 +13,8 @@ import xla_data as xd
 from tests.support.framed import framed, numbered
 from tests.support.fresh import run_python
 from tests.support.shards import FEATURES, ids, loaded_ids, record, shards, write
-from xla_data._datasets.base import Draw
-from xla_data._records import _core
+from xla_data._native import _core
+from xla_data._ops.dataset import RngKey
 from xla_data._storage.store import Storage
 
 
@@ -96,7 +96,7 @@ def test_any_indices_across_plain_empty_and_compressed_files(mixed):
 def test_a_warm_batch_is_one_call_of_the_parser(mixed):
     dataset = xd.TFRecordDataset(mixed, FEATURES)
     indices = torch.arange(45).numpy()
-    dataset._batch(indices, Draw())
+    dataset._batch(indices, RngKey())
     calls = []
     dataset._shards.read(indices, lambda chosen: calls.append(1) or dataset._parser.batch(chosen))
     assert calls == [1]

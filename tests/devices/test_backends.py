@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 from tests.support.fresh import run_python
 from xla_data._devices.backend import find_rank, open_backend
-from xla_data._devices.solo import solo
+from xla_data._devices.single_threaded_copy import solo
 from xla_data._devices.trees import Flat, field_name
 from xla_data._errors import XlaDataError
 
@@ -153,7 +153,7 @@ import sys
 sys.modules["torch_xla"] = None
 import torch
 from xla_data._devices.backend import find_rank
-from xla_data._devices.parallel_loader import MpDeviceLoader
+from xla_data._torch_compat.parallel_loader import MpDeviceLoader
 print(list(MpDeviceLoader([torch.tensor(1)], "cpu")), find_rank())
 iter(MpDeviceLoader([], "xla"))
 """

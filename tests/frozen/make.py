@@ -22,7 +22,7 @@ import xla_data as xd
 from tests.frozen import recipes
 from tests.frozen.recipes import V1
 from tests.support.loopback import stay_on_loopback
-from xla_data._datasets.cached import remote
+from xla_data._cache import remote
 
 INPUTS = ("data", "gzipped", "damaged")
 # What larger data gets. These shards are too small to be given slices and windows unasked.

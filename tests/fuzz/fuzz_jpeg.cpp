@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "cpu.h"
-#include "jpeg.h"
+#include "images/jpeg.h"
 
 using namespace xd;
 

@@ -4,9 +4,9 @@
 #include <optional>
 
 #include "cpu.h"
-#include "framing.h"
-#include "parser.h"
-#include "schemaless.h"
+#include "records/framing.h"
+#include "records/parser.h"
+#include "records/schemaless.h"
 
 using namespace xd;
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "cpu.h"
-#include "resize.h"
+#include "images/resize.h"
 
 using namespace xd;
 

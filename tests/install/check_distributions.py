@@ -68,11 +68,11 @@ def test_the_wheel_holds_the_package_its_types_and_one_core(built):
             for path in ROOT, Path(sys.base_prefix, "include"), Path.home() / ".cache":
                 assert bytes(path) not in wheel.read(name), f"{name} mentions {path}"
     (core,) = (name for name in names if name.endswith(".so"))
-    assert core.startswith("xla_data/_records/_core.")
+    assert core.startswith("xla_data/_native/_core.")
     assert ("abi3" in core) == ("-cp312-abi3-" in built["wheel"].name)
-    assert {"xla_data/py.typed", "xla_data/_records/_core.pyi"} <= names
+    assert {"xla_data/py.typed", "xla_data/_native/_core.pyi"} <= names
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
-    sources = tracked("xla_data") - tracked("xla_data/_records/native")
+    sources = tracked("xla_data") - tracked("xla_data/_native/src")
     assert {name for name in names if ".dist-info/" not in name} == sources | {core}
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from xla_data._datasets import base
+from xla_data._ops import dataset as base
 
 
 def seed_everything(seed):
@@ -171,12 +171,14 @@ class Ours(base.Dataset):
     def __len__(self):
         return self.length
 
-    def _samples(self, indices, draw):
+    def _samples(self, indices, rng_key):
         for index in indices.tolist():
             if self.on_read is not None:
                 self.on_read(index)
             self.read.append(index)
-        return [{"index": i, "seed": draw.seed, "epoch": draw.epoch} for i in indices.tolist()]
+        return [
+            {"index": i, "seed": rng_key.seed, "epoch": rng_key.epoch} for i in indices.tolist()
+        ]
 
     def _identity(self):
         return {"name": self.name}

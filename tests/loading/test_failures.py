@@ -17,7 +17,7 @@ import torch
 import xla_data as xd
 from tests.loading.samples import Counting, Numbers, Ours, helpers
 from tests.support.fresh import run_reporting
-from xla_data._loading import pipeline
+from xla_data._loader import pipeline
 
 EVERYWHERE = [
     {},

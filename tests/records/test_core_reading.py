@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support.simd import each_simd_level  # noqa: F401
-from xla_data._records import _core
+from xla_data._native import _core
 
 SIZES = [0, 1, 7, 200, 5000, 40_000, 3, 300_000, 9]
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import xla_data as xd
-from xla_data._records.protos import message_class
+from xla_data._formats.tfrecord.protos import message_class
 
 KINDS = {"int64_list": torch.int64, "float_list": torch.float32}
 

@@ -7,9 +7,9 @@ import torch
 
 import xla_data as xd
 from tests.records.wire import example, sequence_example
-from xla_data._records import _core
-from xla_data._records.parser import Parser
-from xla_data._records.survey import Survey
+from xla_data._formats.tfrecord.parser import Parser
+from xla_data._formats.tfrecord.survey import Survey
+from xla_data._native import _core
 
 
 def column(spec, *records):

@@ -10,10 +10,10 @@ import pytest
 import xla_data as xd
 from tests.support.shards import FEATURES, ids, record, shards, text_index, write
 from xla_data._errors import XlaDataWarning
-from xla_data._records.index import format as index_format
-from xla_data._records.index import index_set
-from xla_data._records.index import text as index_text
-from xla_data._records.index.build import IndexTask
+from xla_data._formats.tfrecord.index import format as index_format
+from xla_data._formats.tfrecord.index import index_set
+from xla_data._formats.tfrecord.index import text as index_text
+from xla_data._formats.tfrecord.index.build import IndexTask
 from xla_data._storage.files import StoredFile
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "v1.xdindex"

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import xla_data as xd
 from tests.records import wire
 from tests.support.simd import each_simd_level  # noqa: F401
-from xla_data._records import _core
-from xla_data._records.parser import Parser
+from xla_data._formats.tfrecord.parser import Parser
+from xla_data._native import _core
 
 pytestmark = pytest.mark.usefixtures("each_simd_level")
 

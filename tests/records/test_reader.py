@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 
 import xla_data as xd
 from tests.support.framed import flipped, framed, header, numbered
-from xla_data._records import _core
-from xla_data._records.framing import Block, walk
-from xla_data._records.inference import infer_features
+from xla_data._formats.tfrecord.framing import Block, walk
+from xla_data._formats.tfrecord.inference import infer_features
+from xla_data._native import _core
 from xla_data._storage.inflate import PIECE_BYTES, inflate
 
 COMPRESSORS = {"plain": bytes, "gzip": gzip.compress, "zlib": zlib.compress}

@@ -9,7 +9,7 @@ import torch
 import xla_data as xd
 from tests.support import gcs
 from tests.support.framed import framed, numbered
-from xla_data._datasets.base import Draw, StreamRequest
+from xla_data._ops.dataset import RngKey, StreamRequest
 from xla_data.compat import TfRecordReader
 
 FEATURES = {"x": xd.Int64()}
@@ -56,8 +56,8 @@ def test_gzip_encoded_objects_stream_and_resume(server, layers):
     for _ in range(layers):
         data = gzip.compress(data)
     stream = xd.TFRecordStream(server.put("f", data, gzip_encoded=True), FEATURES)
-    first, *_ = stream._groups(StreamRequest(Draw(), 2))
-    rest = stream._groups(StreamRequest(Draw(), 2, state=first.state))
+    first, *_ = stream._groups(StreamRequest(RngKey(), 2))
+    rest = stream._groups(StreamRequest(RngKey(), 2, state=first.state))
     assert [group.batch()["x"].tolist() for group in rest] == [[2, 3], [4, 5]]
 
 

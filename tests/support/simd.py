@@ -2,7 +2,7 @@
 
 import pytest
 
-from xla_data._records import _core
+from xla_data._native import _core
 
 
 @pytest.fixture(scope="module", params=_core.simd_levels())

@@ -15,8 +15,8 @@ import xla_data as xd
 from tests.records.wire import example
 from tests.support.framed import framed
 from tests.support.fresh import run_python
-from xla_data._records import _core
-from xla_data._records.columns import Column
+from xla_data._formats.tfrecord.columns import Column
+from xla_data._native import _core
 
 READERS = 6
 FILES, ROWS = 4, 100
@@ -100,7 +100,7 @@ def assert_parsed(parsed, indices):
 def test_the_gil_stays_off():
     assert not sys._is_gil_enabled()
     # PYTHON_GIL=0 would hide a module that asks for the GIL.
-    script = "import sys, xla_data._records._core; print(sys._is_gil_enabled())"
+    script = "import sys, xla_data._native._core; print(sys._is_gil_enabled())"
     assert run_python("-c", script, env={"PYTHON_GIL": ""}).stdout == "False\n"
 
 

@@ -12,8 +12,8 @@ from torchvision.transforms import functional
 
 import xla_data as xd
 from benchmarks.photos import photo_jpegs
-from xla_data._datasets.base import Draw
-from xla_data._datasets.foreign import adopt
+from xla_data._ops.dataset import RngKey
+from xla_data._ops.foreign import adopt
 from xla_data.vision import CenterCrop, RandomResizedCrop
 from xla_data.vision._jpeg import read_header
 
@@ -61,7 +61,7 @@ def test_random_crops_have_torchvisions_pixels(jpegs, size):
 @pytest.mark.parametrize("shape", [(375, 500), (500, 333), (40, 900), (900, 40)])
 def test_crop_statistics_are_torchvisions(shape):
     crop, count = RandomResizedCrop(224), 2000
-    draws = adopt([]).map(crop, random=True)._rows(np.arange(count), Draw()).uniforms(23)
+    draws = adopt([]).map(crop, random=True)._rows(np.arange(count), RngKey()).uniforms(23)
     ours = np.array([crop._box(*shape, uniforms) for uniforms in draws], float)
     torch.manual_seed(0)
     image, params = torch.empty(3, *shape), transforms.RandomResizedCrop.get_params

@@ -11,7 +11,7 @@ from PIL import Image
 import xla_data as xd
 from benchmarks.photos import photo_jpegs
 from tests.support.simd import each_simd_level  # noqa: F401
-from xla_data._records import _core
+from xla_data._native import _core
 from xla_data.vision import RandomResizedCrop
 from xla_data.vision._jpeg import Area, read_header
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from xla_data._records import _core
+from xla_data._native import _core
 
 
 def resized_at_each_level(*arguments, shape):

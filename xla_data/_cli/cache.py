@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
+from xla_data._cache import manage
 from xla_data._cli.options import CacheFolder, CacheLimit, Json, Paths, file_cache
-from xla_data._datasets.cached import manage
-from xla_data._datasets.shards.warm import warm as warm_cache
 from xla_data._errors import NotFoundError, UsageError
+from xla_data._formats.tfrecord.shards.warm import warm as warm_cache
 from xla_data._storage import cache_upkeep
 from xla_data._storage.file_cache import FileCache, default_cache
 from xla_data._storage.files import normalize, redact

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from xla_data._cli.options import CacheFolder, CacheLimit, Json, Paths, file_cache
-from xla_data._records.index.publish import publish
+from xla_data._formats.tfrecord.index.publish import publish
 from xla_data._storage.store import Storage
 
 

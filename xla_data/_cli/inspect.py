@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from xla_data._cli.options import Json, Paths
+from xla_data._formats.tfrecord.inspection import Inspection
+from xla_data._native import _core
 from xla_data._progress import progress
-from xla_data._records import _core
-from xla_data._records.inspection import Inspection
 from xla_data._storage.sizes import format_size
 from xla_data._storage.store import Storage
 

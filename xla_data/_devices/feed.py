@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any, NamedTuple
 
-from xla_data._devices.profiler import annotate
 from xla_data._devices.protocol import UPLOAD_THREAD, Backend
 from xla_data._devices.trees import flatten
+from xla_data._profiler import annotate
 from xla_data._timing import Span
 
 # Nothing can interrupt a foreign source, so closing waits only this long for its `next`.

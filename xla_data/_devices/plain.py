@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from xla_data._devices.shapes import ShapeWatch
-from xla_data._devices.solo import solo
+from xla_data._devices.single_threaded_copy import solo
 from xla_data._devices.trees import Flat, flatten
 
 

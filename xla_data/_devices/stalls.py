@@ -19,8 +19,8 @@ def stall_seconds() -> float:
     return seconds if 0 < seconds < threading.TIMEOUT_MAX else math.inf
 
 
-def timeout_error(seconds: float, whereabouts: str) -> BatchTimeoutError:
+def timeout_error(seconds: float, where: str) -> BatchTimeoutError:
     return BatchTimeoutError(
-        f"DataLoader timed out after {seconds:g} seconds: the next batch is {whereabouts}. Look "
+        f"DataLoader timed out after {seconds:g} seconds: the next batch is {where}. Look "
         "for what blocks there, or raise timeout."
     )

@@ -11,7 +11,7 @@ import torch_xla.runtime as xr
 from xla_data._devices.protocol import inside_another_loader
 from xla_data._devices.shapes import ShapeWatch
 from xla_data._devices.sharding import InputSharding
-from xla_data._devices.solo import solo
+from xla_data._devices.single_threaded_copy import solo
 from xla_data._devices.trees import Path, field_name, flatten
 from xla_data._errors import UsageError
 

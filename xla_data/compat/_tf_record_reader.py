@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from xla_data._errors import UsageError
-from xla_data._records import _core
-from xla_data._records.framing import Block
-from xla_data._records.reader import blocks
+from xla_data._formats.tfrecord.framing import Block
+from xla_data._formats.tfrecord.reader import blocks
+from xla_data._native import _core
 from xla_data._storage.store import Storage
 
 

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from xla_data._devices.parallel_loader import MpDeviceLoader
 from xla_data._errors import UsageError
-from xla_data._loading.loader import DataLoader
+from xla_data._loader.loader import DataLoader
+from xla_data._torch_compat.parallel_loader import MpDeviceLoader
 
 
 class StandIn:

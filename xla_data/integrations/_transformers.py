@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from xla_data._devices.parallel_loader import MpDeviceLoader
 from xla_data._errors import NotFoundError, UsageError
+from xla_data._torch_compat.parallel_loader import MpDeviceLoader
 from xla_data.integrations._stand_in import StandIn
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from xla_data._datasets.transform import NativeTransform, Rows
 from xla_data._errors import CorruptRecordError, SchemaError, UsageError
-from xla_data._records import _core
+from xla_data._native import _core
+from xla_data._ops.transform import NativeTransform, Rows
 from xla_data._timing import stage
 from xla_data.vision._decode import NotAnImageError, Picture, open_picture
 from xla_data.vision._jpeg import BadImageError

@@ -8,7 +8,7 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
-from xla_data._records import _core
+from xla_data._native import _core
 
 Pixels = NDArray[np.uint8]
 """Height x width x RGB."""

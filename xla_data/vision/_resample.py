@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xla_data._records import _core
+from xla_data._native import _core
 from xla_data.vision._decode import Picture
 from xla_data.vision._jpeg import Area
 

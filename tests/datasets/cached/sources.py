@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from xla_data._datasets.base import Draw
+from xla_data._ops.dataset import RngKey
 
 
 class Rows:
@@ -49,7 +49,7 @@ def everything(dataset):
 
 
 def batch_of(dataset, indices):
-    return dataset._batch(np.array(indices, np.int64), Draw())
+    return dataset._batch(np.array(indices, np.int64), RngKey())
 
 
 def segments(path, suffix=".seg"):

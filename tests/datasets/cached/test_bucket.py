@@ -13,9 +13,9 @@ import xla_data as xd
 from tests.datasets.cached.sources import Rows, assert_same, batch_of, everything
 from tests.datasets.cached.test_folders import write_legacy
 from tests.support import gcs
-from xla_data._datasets.cached import local, manage, remote
-from xla_data._datasets.shards import ShardSet
+from xla_data._cache import local, manage, remote
 from xla_data._errors import XlaDataWarning
+from xla_data._formats.tfrecord.shards import ShardSet
 
 URL = "gs://bucket/decoded"
 ANONYMOUS = {"token": "anon"}

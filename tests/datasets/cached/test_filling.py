@@ -19,7 +19,7 @@ import torch
 
 import xla_data as xd
 from tests.datasets.cached.sources import Rows, assert_same, batch_of, everything, flip, segments
-from xla_data._datasets.cached import local, segment, warmup
+from xla_data._cache import local, segment, warmup
 from xla_data._errors import XlaDataWarning
 from xla_data._timing import Trace
 

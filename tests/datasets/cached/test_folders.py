@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 
 import xla_data as xd
 from tests.datasets.cached.sources import Rows, assert_same, batch_of, everything, flip, segments
-from xla_data._datasets.cached import manage
+from xla_data._cache import manage
 from xla_data._errors import XlaDataWarning
 
 

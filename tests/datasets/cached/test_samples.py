@@ -21,12 +21,12 @@ from torch.utils.data import default_collate
 
 import xla_data as xd
 from tests.datasets.cached.sources import Rows, assert_same, batch_of, everything, segments
-from xla_data._datasets.cached.codec import classes, stack
-from xla_data._datasets.cached.codec.decode import decode, inflate
-from xla_data._datasets.cached.codec.encode import deflate, encode
-from xla_data._datasets.collate import collate
-from xla_data._datasets.foreign import adopt
-from xla_data._records import _core
+from xla_data._cache.codec import classes, stack
+from xla_data._cache.codec.decode import decode, inflate
+from xla_data._cache.codec.encode import deflate, encode
+from xla_data._native import _core
+from xla_data._ops.collate import collate
+from xla_data._ops.foreign import adopt
 
 
 class Pair(typing.NamedTuple):
@@ -313,6 +313,6 @@ def test_nesting_and_size_stop_at_the_stated_limits(tmp_path, monkeypatch):
     assert xd.CachedDataset(None, tmp_path / "deep")[0] == sample
     with pytest.raises(xd.XlaDataError, match="more than 100 deep"):
         xd.CachedDataset([{"a": sample}], tmp_path / "deeper")
-    monkeypatch.setattr("xla_data._records._core.MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr("xla_data._native._core.MAX_RECORD_BYTES", 1000)
     with pytest.raises(xd.XlaDataError, match="limit of 1,000"):
         xd.CachedDataset([bytes(1000)], tmp_path / "large")

@@ -13,8 +13,8 @@ import torch
 
 import xla_data as xd
 from tests.datasets.cached.sources import Rows, assert_same, everything, segments
-from xla_data._datasets.foreign import adopt
 from xla_data._errors import XlaDataWarning
+from xla_data._ops.foreign import adopt
 
 pytestmark = pytest.mark.filterwarnings("error::xla_data._errors.XlaDataWarning")
 

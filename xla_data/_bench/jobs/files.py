@@ -6,11 +6,11 @@ from typing import Any
 from xla_data._bench.jobs import training
 from xla_data._bench.jobs.job import BATCH_SIZE, Job, Setup, dataset_job
 from xla_data._bench.wording import counted
-from xla_data._datasets.tfrecord import TFRecordDataset
 from xla_data._errors import UsageError
-from xla_data._records import features as specs
-from xla_data._records.inference import infer_features
-from xla_data._records.survey import Survey
+from xla_data._formats.tfrecord import features as specs
+from xla_data._formats.tfrecord.dataset import TFRecordDataset
+from xla_data._formats.tfrecord.inference import infer_features
+from xla_data._formats.tfrecord.survey import Survey
 from xla_data._storage.store import Storage
 
 _BATCH_BYTES = 16 << 20

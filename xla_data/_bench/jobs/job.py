@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from xla_data._bench.jobs import training
-from xla_data._datasets.base import Dataset
-from xla_data._datasets.cached.dataset import CachedDataset
+from xla_data._cache.dataset import CachedDataset
 from xla_data._devices import probe
 from xla_data._devices.backend import open_backend
-from xla_data._loading.loader import DataLoader
+from xla_data._loader.loader import DataLoader
+from xla_data._ops.dataset import Dataset
 
 BATCH_SIZE = 256
 

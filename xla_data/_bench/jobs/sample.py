@@ -9,9 +9,9 @@ import torch
 
 from xla_data._bench.jobs import training
 from xla_data._bench.jobs.job import BATCH_SIZE, Job, Setup, dataset_job
-from xla_data._datasets.tfrecord import TFRecordDataset
-from xla_data._records import features as specs
-from xla_data._records.writer import TFRecordWriter
+from xla_data._formats.tfrecord import features as specs
+from xla_data._formats.tfrecord.dataset import TFRecordDataset
+from xla_data._formats.tfrecord.writer import TFRecordWriter
 
 _SAMPLE_SHARDS, _SAMPLE_RECORDS, _SAMPLE_SHAPE = 4, 2048, (3, 32, 32)
 

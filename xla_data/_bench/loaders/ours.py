@@ -12,9 +12,9 @@ from xla_data._bench.loaders.base import Batches, Source, Work
 from xla_data._bench.loaders.stock import TorchSource
 from xla_data._bench.loaders.wrapped import WrappedSource
 from xla_data._errors import UsageError
-from xla_data._loading.loader import DataLoader
-from xla_data._loading.stats import Handover
-from xla_data._loading.variant import variant_of
+from xla_data._loader.loader import DataLoader
+from xla_data._loader.stats import Handover
+from xla_data._loader.variant import variant_of
 
 _COPIED = ("sampler", "batch_sampler", "drop_last", "worker_init_fn", "pin_memory")
 

@@ -15,11 +15,11 @@ from xla_data._bench.loaders.base import Batches, Source, Work
 from xla_data._bench.loaders.ours import OurSource
 from xla_data._bench.loaders.stock import TorchSource
 from xla_data._bench.loaders.wrapped import WrappedSource
-from xla_data._devices.parallel_loader import MpDeviceLoader
 from xla_data._errors import UsageError
-from xla_data._loading.loader import DataLoader
-from xla_data._loading.state import is_stateful
+from xla_data._loader.loader import DataLoader
+from xla_data._loader.state import is_stateful
 from xla_data._timing import Trace, stage
+from xla_data._torch_compat.parallel_loader import MpDeviceLoader
 
 _PIPES = (torch.utils.data.IterDataPipe, torch.utils.data.MapDataPipe)
 

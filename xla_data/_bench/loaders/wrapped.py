@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from xla_data._bench.loaders.base import Batches, Source, Work
-from xla_data._devices.parallel_loader import MpDeviceLoader
 from xla_data._timing import Span
+from xla_data._torch_compat.parallel_loader import MpDeviceLoader
 
 
 class _Tap:

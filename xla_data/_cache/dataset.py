@@ -1,0 +1,258 @@
+"""`CachedDataset`: reads what is stored, and computes and stores the rest."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from xla_data._arguments import ExecutorName
+from xla_data._cache import manifest, warmup
+from xla_data._cache.codec import stack
+from xla_data._cache.codec.decode import decode, inflate
+from xla_data._cache.codec.encode import deflate
+from xla_data._cache.codec.layout import Layout
+from xla_data._cache.codec.unstack import unstack, unstacks
+from xla_data._cache.legacy import LegacyStore
+from xla_data._cache.notice import Notice
+from xla_data._cache.opening import Place, open_alone, open_for
+from xla_data._cache.source import Source
+from xla_data._cache.store import Damage, Found
+from xla_data._errors import CorruptRecordError, NotFoundError, StorageError, UsageError
+from xla_data._fingerprint.digest import fingerprint
+from xla_data._native import _core
+from xla_data._ops.dataset import Dataset, Lookahead, RngKey, Upcoming
+from xla_data._ops.error_context import describe
+from xla_data._ops.nesting import joined
+from xla_data._order.order import Indices, Order, OrderRequest
+from xla_data._storage.file_cache import FileCache
+from xla_data._storage.files import PathLike, normalize
+from xla_data._storage.store import Storage
+from xla_data._timing import count, stage
+
+
+class CachedDataset(Dataset):
+    """Stores each sample of `data_set` under `path` on first use, and reads it from there after.
+
+    Args:
+        data_set: Any map-style dataset, or None to open a full cache alone.
+        path: A folder, local or such as `gs://bucket/folder`. Processes and hosts may share it.
+        max_files_per_folder: Accepted for torch_xla's sake; samples are packed into segments.
+        compress: Whether to deflate new samples. None follows the cache, and is off for a new one.
+        version: Part of the key. Change it when the source changes in a way that we cannot see.
+        spot_check: Whether opening recomputes up to 8 samples, to catch a changed or random source.
+        cache: The `FileCache` that holds local copies when `path` is remote.
+        storage_options: For the remote file system.
+    """
+
+    def __init__(
+        self,
+        data_set: Any,
+        path: PathLike,
+        max_files_per_folder: int = 1000,
+        compress: bool | None = None,
+        *,
+        version: Any = None,
+        spot_check: bool = True,
+        cache: FileCache | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if compress not in (None, True, False):
+            raise UsageError(f"compress must be True, False or None, not {compress!r}.")
+        if not isinstance(cache, FileCache | None):
+            raise UsageError(f"cache must be a FileCache(path, limit) or None, not {cache!r}.")
+        place = Place(normalize(path), Storage(storage_options), cache)
+        version = manifest.version_text(version)
+        self._storage = place.storage
+        self._source = None if data_set is None else Source(data_set)
+        if self._source is None:
+            opened = open_alone(place, version)
+        else:
+            wanted = replace(self._source.manifest(version), compress=bool(compress))
+            opened = open_for(place, self._source, wanted, spot_check)
+        self._folder, self._manifest, self._store = opened.folder, opened.manifest, opened.store
+        self._rules = opened.manifest.collate
+        self._compress = opened.manifest.compress if compress is None else bool(compress)
+        self._layout: Layout | None = None
+        """Of the last batch, if one gather could have made it: the guess for the next."""
+        self._writable = True
+        self._created = opened.unwritable is None
+        self._write_notice, self._damage_notice = Notice(), Notice()
+        if opened.unwritable is not None:
+            self._stop_writing(opened.unwritable)
+
+    def __len__(self) -> int:
+        return self._manifest.length
+
+    def __repr__(self) -> str:
+        return f"<CachedDataset of {len(self)} samples in {self._folder}>"
+
+    def warmup(
+        self,
+        *,
+        executor: ExecutorName = "auto",
+        num_workers: int | None = None,
+    ) -> None:
+        """Computes and stores every sample that is missing. Run it again after an interruption.
+
+        Args:
+            executor: "auto" takes processes for Python code and threads for native code.
+            num_workers: By default one for each core, or for each CPU of the Ray cluster.
+        """
+        if not self._created:  # The disk was full or absent when the cache was opened.
+            manifest.write(self._storage, self._folder, self._manifest)
+            self._created = self._writable = True
+        warmup.run(self._folder, self._store, self._source, self._compress, executor, num_workers)
+
+    def _samples(self, indices: Indices, rng_key: RngKey) -> list[Any]:
+        with stage("read"):
+            return list(map(decode, self._payloads(indices, self._store.read_each(indices))))
+
+    def _batch(self, indices: Indices, rng_key: RngKey) -> Any:
+        batch = self._collated(indices)
+        for key in self._manifest.ragged:
+            if key in batch and isinstance(batch[key], torch.Tensor):
+                batch[key] = list(batch[key].unbind())
+        return batch
+
+    def _collated(self, indices: Indices) -> Any:
+        with stage("read"):
+            guess = self._layout
+            if guess is not None and len(indices):
+                columns = self._store.read_all(indices, lambda s: stack.gather(s, guess, indices))
+                if columns is not None:
+                    count("cache_hits", len(indices))
+                    return stack.stack(columns, guess, len(indices), self._rules)
+            found = self._store.read_each(indices)
+            if guess is not None and found and not any(found):
+                batch = self._fill_whole(indices, guess)
+                if batch is not None:
+                    return batch
+            # Misses pass through their payloads too, so that they cannot differ from hits.
+            payloads = self._payloads(indices, found)
+            layout = stack.shared_layout(payloads, self._rules)
+            self._layout = None if self._compress else layout
+            if layout is None:
+                return stack.collate_each(payloads, self._rules)
+            columns = stack.gather(_core.Selection.of_payloads(payloads), layout, indices)
+            assert columns is not None
+            return stack.stack(columns, layout, len(indices), self._rules)
+
+    def _payloads(self, indices: Indices, stored: list[Found]) -> list[bytes]:
+        """In plain form."""
+        wanted = indices.tolist()
+        found = dict(zip(wanted, stored, strict=True))
+        ready = {index: inflate(one) for index, one in found.items() if isinstance(one, bytes)}
+        missing = [index for index in found if index not in ready]
+        count("cache_hits", len(wanted) - len(missing))
+        if missing:
+            count("cache_misses", len(missing))
+            for index in missing:
+                self._allow_miss(index, found[index])
+            ready.update(zip(missing, self._fill(np.array(missing, np.int64)), strict=True))
+        return [ready[index] for index in wanted]
+
+    def _allow_miss(self, index: int, damage: Found) -> None:
+        if isinstance(damage, Damage):
+            what = f"Cached sample {index} is damaged: {damage.reason}."
+            if self._source is None:
+                raise CorruptRecordError(
+                    f"{what} Open the cache with its source dataset and read that sample, which "
+                    "recomputes it, or copy the cache again."
+                )
+            self._damage_notice.give(f"{what} It is recomputed, as any others will be.")
+        elif self._source is None:
+            raise NotFoundError(
+                f"Sample {index} is not stored in {self._folder}, and there is no source to "
+                "compute it from. Open the cache with its source dataset and call warmup()."
+            )
+
+    def _fill(self, indices: Indices) -> list[bytes]:
+        assert self._source is not None
+        payloads = self._source.payloads(indices)
+        self._save(indices, payloads)
+        return payloads
+
+    def _fill_whole(self, indices: Indices, layout: Layout) -> Any:
+        """The source's own batch, stored on its way by; None where samples must be made instead."""
+        if self._source is None or not (self._source.reads_batches and unstacks(layout)):
+            return None
+        batch = self._source.dataset._batch(indices, RngKey())
+        runs = unstack(batch, layout, indices)
+        if runs is None:
+            self._source.reads_batches = False  # Or every batch might be computed twice.
+            return None
+        count("cache_misses", len(indices))
+        for run in runs:
+            self._save(*run)
+        return batch
+
+    def _save(self, indices: Indices, payloads: list[bytes]) -> None:
+        if self._writable:
+            try:
+                stored = list(map(deflate, payloads)) if self._compress else payloads
+                self._store.append(indices, stored)
+            except (OSError, StorageError) as error:
+                self._stop_writing(error)
+
+    def _stop_writing(self, error: Exception) -> None:
+        self._writable = False
+        self._write_notice.give(
+            f"Cannot write to the cache {self._folder}: {str(error).rstrip('.')}. Training goes "
+            "on, and samples that are not stored yet come from the source in every epoch."
+        )
+
+    @property
+    def _runs_python(self) -> bool:
+        if isinstance(self._store, LegacyStore):
+            return True
+        source = self._source
+        return source is not None and source.dataset._runs_python and not self._store.held().all()
+
+    @property
+    def _shapes_vary(self) -> bool:
+        return self._source is not None and self._source.dataset._shapes_vary
+
+    def _origin(self, index: int) -> str | None:
+        return describe(self._source and self._source.dataset, index)
+
+    def _identity(self) -> dict[str, Any]:
+        return self._manifest.identity
+
+    def _fingerprint(self) -> str:
+        # The key of a foreign source says little, so tell apart each cache that was made of one.
+        facts = self._manifest
+        return fingerprint("cached", facts.key, facts.fingerprint or facts.probe or facts.id)
+
+    def _order(self, request: OrderRequest) -> Order | None:
+        return self._store.order(request, None if self._source is None else self._source.dataset)
+
+    def _shard_counts(self) -> Indices:
+        return (
+            super()._shard_counts()
+            if self._source is None
+            else self._source.dataset._shard_counts()
+        )
+
+    def _lookahead(self, upcoming: Upcoming) -> Lookahead | None:
+        source = self._source
+        if source is None or isinstance(self._store, LegacyStore) or self._store.held().all():
+            return self._store.lookahead(upcoming)
+
+        def misses(batch: int) -> Indices | None:
+            indices = upcoming(batch)
+            return None if indices is None else indices[self._store.lacks(indices)]
+
+        def both_sides() -> Iterator[Lookahead | None]:
+            yield self._store.lookahead(upcoming)
+            yield source.dataset._lookahead(misses)
+
+        return joined(both_sides(), at_close=self._flush)
+
+    def _flush(self) -> None:
+        if self._writable:
+            try:
+                self._store.flush()
+            except (OSError, StorageError) as error:
+                self._stop_writing(error)

@@ -1,1 +1,0 @@
-"""Datasets that answer for a whole batch at once."""

@@ -1,0 +1,1 @@
+"""Digests of code, values and datasets, under which derived data is stored."""

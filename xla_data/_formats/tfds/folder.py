@@ -1,0 +1,120 @@
+"""`from_tfds`: finds a prepared folder's JSON files and shards, and makes a dataset of them."""
+
+import glob
+import itertools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
+
+from xla_data._errors import NotFoundError, SchemaError, UsageError, XlaDataError
+from xla_data._formats.tfds.incomplete import IncompleteDataset, absent, is_absent
+from xla_data._formats.tfds.schema import features_of
+from xla_data._formats.tfds.sliced import SlicedDataset
+from xla_data._formats.tfds.splits import Shard, select, splits_of
+from xla_data._formats.tfrecord.dataset import TFRecordDataset
+from xla_data._formats.tfrecord.features import Features
+from xla_data._ops.dataset import Dataset
+from xla_data._storage.file_cache import FileCache
+from xla_data._storage.files import PathLike, StoredFile, join, redact
+from xla_data._storage.store import Storage
+
+T = TypeVar("T")
+
+_INFO = "dataset_info.json"
+
+
+def from_tfds(
+    folder: PathLike,
+    split: str,
+    *,
+    features: Features | None = None,
+    cache: FileCache | None = None,
+    index_dir: PathLike | None = None,
+    on_damage: Literal["raise", "skip"] = "raise",
+    storage_options: dict[str, Any] | None = None,
+) -> Dataset:
+    """A split of a folder that TensorFlow Datasets has prepared, local or remote.
+
+    Features and counts come from the folder's JSON files, so no record is read. Nested names are
+    flat, such as "steps/action", and images stay encoded. `split` may join and slice splits, as in
+    "train[:80%]+test". `features` replaces the folder's own, to pad them or to read fewer. The
+    other arguments are those of `TFRecordDataset`.
+    """
+    storage = Storage(storage_options)
+    root = _find_version(storage, join(folder))
+    splits = _read(storage, join(root, _INFO), _tfrecord_splits)
+    pieces = select(splits, split, redact(root))
+    if features is None:
+        features = _read(storage, join(root, "features.json"), features_of)
+    shards = list(dict.fromkeys(piece.shard for piece in pieces))
+    counts = [shard.count for shard in shards]
+    files = _files(storage, root, shards)
+    kind = IncompleteDataset if any(map(is_absent, files)) else TFRecordDataset
+    dataset = kind._with_counts(
+        files,
+        counts,
+        features,
+        storage=storage,
+        cache=cache,
+        index_dir=index_dir,
+        on_damage=on_damage,
+    )
+    if [piece.stop - piece.start for piece in pieces] == counts:
+        return dataset
+    firsts = dict(zip(shards, itertools.accumulate(counts, initial=0), strict=False))
+    ranges = [(firsts[p.shard] + p.start, firsts[p.shard] + p.stop) for p in pieces]
+    return SlicedDataset(dataset, ranges)
+
+
+def _find_version(storage: Storage, folder: str) -> str:
+    """The folder itself, or else the only NAME/CONFIG/VERSION below it."""
+    if storage.find(join(folder, _INFO)):
+        return folder
+    found = [
+        file.url.removesuffix(f"/{_INFO}")
+        for depth in ("*", "*/*")
+        for file in storage.glob(f"{glob.escape(folder)}/{depth}/{_INFO}")[0]
+    ]
+    if not found:
+        raise NotFoundError(
+            f"{redact(folder)} has no {_INFO}. Name a folder that TensorFlow Datasets has "
+            "prepared, such as tensorflow_datasets/mnist/3.0.1."
+        )
+    if len(found) > 1:
+        raise UsageError(
+            f"{redact(folder)} holds {len(found)} prepared datasets. Name one, such as "
+            f"{' or '.join(sorted(found)[-3:])}."
+        )
+    return found[0]
+
+
+def _read(storage: Storage, url: str, interpret: Callable[[Any, str], T]) -> T:
+    file = storage.find(url)
+    if file is None:
+        raise NotFoundError(f"There is no {redact(url)}. Copy it, or pass features= to from_tfds.")
+    text = storage.read(file)
+    try:
+        return interpret(json.loads(text), file.url)
+    except XlaDataError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise SchemaError(
+            f"{file.url} is not as TensorFlow Datasets writes it ({error!r}). Copy the file again."
+        ) from None
+
+
+def _tfrecord_splits(info: Any, url: str) -> dict[str, list[Shard]]:
+    formats = [info.get("fileFormat") or "tfrecord", *info.get("alternativeFileFormats", [])]
+    if "tfrecord" not in formats:
+        raise UsageError(
+            f"{url} says that its shards are {formats[0]} files, and only TFRecords can be read. "
+            "Prepare the dataset again with file_format='tfrecord'."
+        )
+    return splits_of(info)
+
+
+def _files(storage: Storage, root: str, shards: Sequence[Shard]) -> list[StoredFile]:
+    nested = any("/" in shard.name for shard in shards)
+    listed = {file.url: file for file in storage.list(root, recursive=nested)}
+    urls = [redact(join(root, shard.name)) for shard in shards]
+    return [listed.get(url) or absent(url) for url in urls]

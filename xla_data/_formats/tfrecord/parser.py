@@ -1,0 +1,77 @@
+"""Turns selected records into a batch or into samples, with one call of the core."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from xla_data._errors import UsageError
+from xla_data._formats.tfrecord.columns import Column
+from xla_data._formats.tfrecord.features import Features
+from xla_data._native import _core
+
+FEATURE_LISTS = "feature_lists"
+"""Where a sample without features holds a SequenceExample's lists."""
+
+
+class Parser:
+    """Thread-safe. A bad record raises `_core.RecordError`, for the caller to say where it lies."""
+
+    def __init__(self, features: Features | None) -> None:
+        if features is not None and not (isinstance(features, Mapping) and features):
+            raise UsageError(
+                f"features must map names to specs, such as {{'label': Int64()}}, not "
+                f"{features!r}. Leave it out to get every feature."
+            )
+        self.features = None if features is None else dict(features)
+        self._columns = [Column(name, spec) for name, spec in (features or {}).items()]
+        self._native = _core.Parser(self._columns)
+        self._finishers = [
+            (column.name, column.batch if column.dense_shape is None else from_dlpack)
+            for column in self._columns
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parser, (self.features,)
+
+    @property
+    def stacks(self) -> bool:
+        """Whether `batch` works. Without features, the caller collates `samples`."""
+        return self.features is not None
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(repr(self.features).encode()).hexdigest()
+
+    def batch(self, selection: _core.Selection) -> dict[str, Any]:
+        parsed = zip(self._finishers, self._native.parse(selection, True), strict=True)
+        return {name: finish(values) for (name, finish), values in parsed}
+
+    def samples(self, selection: _core.Selection) -> list[dict[str, Any]]:
+        if self.features is None:
+            return [_sample(row, *maps) for row, maps in enumerate(_core.decode(selection))]
+        parsed = zip(self._columns, self._native.parse(selection), strict=True)
+        columns = [column.samples(values) for column, values in parsed]
+        return [dict(zip(self.features, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _sample(row: int, features: dict[str, Any], lists: dict[str, list[Any]]) -> dict[str, Any]:
+    sample = {name: _value(values) for name, values in features.items() if values is not None}
+    if lists:
+        if FEATURE_LISTS in sample:
+            raise _core.RecordError(
+                row,
+                "schema",
+                f"it has both feature lists and a feature named '{FEATURE_LISTS}'. Pass features",
+            )
+        sample[FEATURE_LISTS] = {name: list(map(_value, steps)) for name, steps in lists.items()}
+    return sample
+
+
+def _value(values: Any) -> Any:
+    if isinstance(values, np.ndarray):
+        return torch.from_numpy(values)
+    return [] if values is None else values  # a step whose kind is unset keeps its place

@@ -1,0 +1,187 @@
+"""One reader's pass over a stream: its groups, and the position after each."""
+
+import itertools
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xla_data._errors import UsageError, XlaDataWarning
+from xla_data._formats.tfrecord.parser import Parser
+from xla_data._formats.tfrecord.stream.crew import Crew, Feed
+from xla_data._formats.tfrecord.stream.lanes import Lanes, Source
+from xla_data._formats.tfrecord.stream.rows import RecordGroup, Rows
+from xla_data._formats.tfrecord.stream.shares import Part, deal
+from xla_data._formats.tfrecord.stream.windows import Window, windows
+from xla_data._order.permutation import permute
+from xla_data._timing import stage
+
+STATE_VERSION = 1
+
+_FILE_ORDER, _WINDOW_ORDER = 0, 1
+
+
+@dataclass(frozen=True)
+class Pass:
+    source: Source
+    parser: Parser
+    seed: int
+    epoch: int
+    batch_size: int
+    shuffle: bool
+    shuffle_buffer: int | None
+    interleave: int
+    rank: int
+    world_size: int
+    split: str = "files"
+    steps: int | None = None
+    drop_last: bool = False
+    pad_last: bool = False
+    worker: int = 0
+    workers: int = 1
+
+    def groups(self, state: dict[str, Any] | None = None) -> Generator[RecordGroup, None, None]:
+        replayed = 0
+        if state is not None:
+            self._check(state)
+            if state["reader"] != self._reader[0]:
+                # Jobs often save one rank's state for all. It still says how many steps were taken.
+                warnings.warn(
+                    f"Rank {self.rank} was given the stream state of rank {state['reader']}, so "
+                    f"it reads its first {state['steps']} batches again to find its place. Save "
+                    "each rank's own state to resume at once.",
+                    XlaDataWarning,
+                    stacklevel=1,
+                )
+                replayed, state = state["steps"], None
+        with closing(Crew()) as crew:
+            yield from itertools.islice(self._groups(crew, state), replayed, None)
+
+    @property
+    def _reader(self) -> tuple[int, int]:
+        """Which share of the files this rank reads, and of how many."""
+        return (0, 1) if self.split == "records" else (self.rank, self.world_size)
+
+    @property
+    def _step(self) -> int:
+        """Records drawn for each batch."""
+        return self.batch_size * (self.world_size if self.split == "records" else 1)
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "split": self.split,
+            "world_size": self._reader[1],
+            "batch_size": self._step,
+            "shuffle": self.shuffle,
+            "seed": self.seed if self.shuffle else None,
+            "shuffle_buffer": self.shuffle_buffer if self.shuffle else None,
+            "interleave": self.interleave,
+        }
+
+    def _check(self, state: dict[str, Any]) -> None:
+        if state.get("version") != STATE_VERSION:
+            raise UsageError(
+                f"The stream's state has version {state.get('version')}, but this xla_data reads "
+                f"version {STATE_VERSION}. Upgrade xla_data."
+            )
+        for name, now in self._settings().items():
+            if state["settings"][name] != now:
+                raise UsageError(
+                    f"The stream's state was saved with {name}={state['settings'][name]!r}, but "
+                    f"it is {now!r} now, which would repeat or lose records. Restore the setting, "
+                    "or start the next epoch with set_epoch()."
+                )
+
+    def _parts(self) -> list[Part]:
+        files = np.flatnonzero([file.size for file in self.source.files])
+        if self.shuffle and len(files):
+            positions = np.arange(len(files))
+            files = files[permute(positions, len(files), self.seed, self.epoch, _FILE_ORDER)]
+        # Ranks first, so that they need not agree on a number of workers.
+        share = deal([Part(file) for file in files.tolist()], *self._reader)
+        return deal(share, self.worker, self.workers)
+
+    def _windows(self, crew: Crew, state: dict[str, Any]) -> Iterator[Window]:
+        key = (self.seed, self.epoch, _WINDOW_ORDER, self._reader[0], self.worker)
+        filled = windows(
+            Lanes(crew, self.source, self._parts(), self.interleave, state["cursor"]),
+            step=self._step,
+            size=self.shuffle_buffer if self.shuffle else self._step,
+            key=key if self.shuffle else None,
+            first=state["window"],
+            endless=self.steps is not None and not self.pad_last,
+        )
+        # One window is filled while the last is used. Without a shuffle the lanes' lead is enough.
+        return Feed(crew, filled, lambda _: 1, 1) if self.shuffle else filled
+
+    def _groups(self, crew: Crew, state: dict[str, Any] | None) -> Iterator[RecordGroup]:
+        state = state or {
+            "version": STATE_VERSION,
+            "settings": self._settings(),
+            "reader": self._reader[0],
+            "steps": 0,
+            "window": 0,
+            "cursor": None,
+            "taken": 0,
+        }
+        drawn = self._rng_key(self._windows(crew, state), state["taken"])
+        skipped = 0
+        while self.steps is None or state["steps"] < self.steps:
+            with stage("read"):
+                item = next(drawn, None)
+            if item is None:
+                break
+            rows, position, newly_skipped = item
+            skipped += newly_skipped
+            if not len(rows) or (len(rows) < self._step and self.drop_last):
+                continue
+            state = {**state, **position, "steps": state["steps"] + 1}
+            yield self._group(rows, state, skipped)
+            skipped = 0
+        if self.steps is not None and self.pad_last:
+            if any(len(rows) for rows, _, _ in drawn):
+                warnings.warn(
+                    f"Rank {self.rank} has records left after steps_per_epoch={self.steps}. "
+                    "Raise it to see them all: pad_last masks any steps too many.",
+                    XlaDataWarning,
+                    stacklevel=1,
+                )
+            yield from self._masked(crew, state, self.steps)
+
+    def _rng_key(
+        self, source: Iterator[Window], taken: int
+    ) -> Iterator[tuple[Rows, dict[str, Any], int]]:
+        """Each step's rows, the position after them, and the damage skipped before them."""
+        step = self._step
+        for window in source:
+            for start in range(taken, max(len(window.rows), 1), step):
+                if start + step < len(window.rows):
+                    position = {"window": window.number, "cursor": window.before}
+                    position["taken"] = start + step
+                else:
+                    position = {"window": window.number + 1, "cursor": window.after, "taken": 0}
+                yield window.rows.cut(start, start + step), position, 0 if start else window.skipped
+            taken = 0
+
+    def _group(self, rows: Rows, state: dict[str, Any], skipped: int) -> RecordGroup:
+        start = self.rank * self.batch_size if self.split == "records" else 0
+        own = rows.cut(start, start + self.batch_size)
+        size = len(own)
+        if size < self.batch_size and self.pad_last:
+            own = (own if size else rows).take(np.arange(self.batch_size) % (size or len(rows)))
+        return RecordGroup(own, self.parser, size, state, skipped if start == 0 else 0)
+
+    def _masked(self, crew: Crew, state: dict[str, Any], steps: int) -> Iterator[RecordGroup]:
+        """Batches without a real row, which let this rank keep step with the others."""
+        if state["steps"] >= steps:
+            return
+        parts = [Part(file) for file in range(len(self.source.files))]
+        filler = Lanes(crew, self.source, parts, 1).take(1)
+        if not len(filler):
+            return  # The stream is empty, so no rank takes a step.
+        rows = filler.compacted().take(np.zeros(self.batch_size, np.int64))
+        for step in range(state["steps"], steps):
+            yield RecordGroup(rows, self.parser, 0, {**state, "steps": step + 1})

@@ -1,0 +1,129 @@
+"""Writes TFRecord files that appear whole or not at all."""
+
+import os
+import threading
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any
+
+from isal import isal_zlib
+
+from xla_data._errors import UsageError, XlaDataWarning
+from xla_data._formats.tfrecord.compression import WINDOW_BITS
+from xla_data._formats.tfrecord.encoding import encode
+from xla_data._formats.tfrecord.framing import FRAMING_BYTES
+from xla_data._native import _core
+from xla_data._storage.store import Storage
+
+_FLUSH_BYTES = 1 << 20
+
+
+class TFRecordWriter:
+    """Writes one file, local or remote. `compression` is None, "gzip" or "zlib", in any case.
+
+    The file appears when the `with` block ends or `close` is called. After an exception in the
+    block nothing appears, and an earlier file of that name stays as it was.
+    """
+
+    _open = False
+    _failure: BaseException | None = None
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        compression: str | None = None,
+        *,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        self._url = os.fspath(path)
+        self._deflater = _deflater(compression)
+        self._pending: list[bytes] = []
+        self._pending_bytes = 0
+        self._lock = threading.RLock()
+        self._stack = ExitStack()
+        self._file = self._stack.enter_context(Storage(storage_options).writer(self._url))
+        self._pid = os.getpid()
+        self._open = True
+
+    def write(self, record: Mapping[str, Any] | bytes) -> None:
+        """Adds bytes as they are, or a dict as an `Example`. A refused record writes nothing."""
+        if isinstance(record, Mapping):
+            payload = encode(record)
+        elif isinstance(record, bytes | bytearray | memoryview):
+            payload = bytes(record)
+        else:
+            raise UsageError(
+                f"{self._url}: a record is a dict or bytes, not {type(record).__name__}. Encode "
+                "a string, or call a message's SerializeToString()."
+            )
+        if len(payload) > _core.MAX_RECORD_BYTES:
+            raise UsageError(
+                f"{self._url}: a record of {len(payload):,} bytes is above the limit of "
+                f"{_core.MAX_RECORD_BYTES:,}, so it could not be read again. Split it."
+            )
+        with self._lock:
+            if not self._open:
+                raise UsageError(f"The writer of {self._url} is closed. Make a new one.")
+            self._pending.append(payload)
+            self._pending_bytes += len(payload) + FRAMING_BYTES
+            if self._pending_bytes >= _FLUSH_BYTES:
+                self._flush(last=False)
+
+    def close(self) -> None:
+        """Makes the file appear. Later calls do nothing."""
+        with self._lock:
+            if self._failure is not None:
+                raise UsageError(
+                    f"{self._url} was not written, because an earlier write failed. Write it again."
+                ) from self._failure
+            if self._open:
+                self._flush(last=True)
+                self._open = False
+                self._stack.close()
+
+    def __enter__(self) -> "TFRecordWriter":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._discard(error)
+
+    def __del__(self) -> None:
+        if self._open and self._pid == os.getpid():
+            message = f"{self._url} was not written: its writer was never closed. Use `with`."
+            self._discard(UsageError(message))
+            warnings.warn(message, XlaDataWarning, stacklevel=1)
+
+    def _flush(self, last: bool) -> None:
+        try:
+            data = _core.frame(self._pending)
+            self._pending, self._pending_bytes = [], 0
+            if self._deflater is not None:
+                data = self._deflater.compress(data) + (self._deflater.flush() if last else b"")
+            self._file.write(data)
+        except BaseException as error:
+            # Records are missing now, so the file must not appear even if the caller carries on.
+            self._failure = error
+            self._discard(error)
+            raise
+
+    def _discard(self, error: BaseException) -> None:
+        with self._lock:
+            if self._open:
+                self._open = False
+                self._stack.__exit__(type(error), error, error.__traceback__)
+
+
+def _deflater(compression: str | None) -> Any:
+    if compression is None or compression == "":
+        return None
+    for kind, bits in WINDOW_BITS.items():
+        if isinstance(compression, str) and compression.lower() == kind:
+            return isal_zlib.compressobj(wbits=bits)
+    raise UsageError(f"compression must be None, 'gzip' or 'zlib', not {compression!r}.")

@@ -1,0 +1,132 @@
+// The extension module, with the calls that treat payloads as plain bytes. See _core.pyi.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "cpu.h"
+#include "python.h"
+#include "records/bytes_list.h"
+#include "records/crc32c.h"
+#include "records/framing.h"
+#include "records/selection.h"
+
+namespace xd {
+
+void bind_selection(nb::module_& module);
+void bind_parsing(nb::module_& module);
+void bind_images(nb::module_& module);
+
+namespace {
+
+using namespace nb::literals;
+
+nb::list payloads(const Selection& selection) {
+  return to_bytes_list(without_gil([&] {
+    ColumnValues all;
+    RecordReader reader(selection);
+    reader.each_row([&](size_t row) {
+      const size_t size = reader.payload_size(row);
+      const iovec whole{all.values.extend(size), size};
+      reader.scatter(row, {&whole, 1});
+      all.sizes.append_int64(size);
+    });
+    return all;
+  }));
+}
+
+nb::list gather_fields(const Selection& selection, const std::vector<uint32_t>& widths) {
+  const std::vector<size_t> sizes(widths.begin(), widths.end());
+  nb::list arrays;
+  for (Buffer& field : without_gil([&] { return gather(selection, sizes); })) {
+    arrays.append(to_array<uint8_t>(std::move(field)));
+  }
+  return arrays;
+}
+
+nb::object frame_all(nb::handle payloads) {
+  const auto held = hold_all(payloads);
+  size_t total = 0;
+  for (size_t row = 0; row < held.size(); ++row) {
+    if (held[row].span().size() > kMaxRecordBytes) throw Failure{"too_large", "", row};
+    total += held[row].span().size() + kFrameBytes;
+  }
+  const auto blank = blank_bytes(total);
+  const auto fill = [&, out = blank.second]() mutable {
+    for (const HeldBytes& payload : held) {
+      frame(payload.span(), out);
+      out += payload.span().size() + kFrameBytes;
+    }
+  };
+  without_gil(fill);
+  return blank.first;
+}
+
+nb::tuple scan_records(nb::handle data, bool check_payloads) {
+  const HeldBytes held(data);
+  Scan result = without_gil([&] { return scan(held.span(), check_payloads); });
+  return nb::make_tuple(to_array<int64_t>(std::move(result.offsets)), result.stop, result.size);
+}
+
+std::vector<std::string> simd_levels() {
+  return {kSimdNames, kSimdNames + static_cast<int>(best_simd()) + 1};
+}
+
+void set_simd_level(const std::string& name) {
+  const auto levels = simd_levels();
+  const auto level = std::find(levels.begin(), levels.end(), name);
+  if (level == levels.end()) throw nb::value_error(("this CPU cannot run " + name).c_str());
+  active_simd = static_cast<Simd>(level - levels.begin());
+}
+
+void translate_failure(const std::exception_ptr& thrown, void* type) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Failure& failure) {
+    const nb::tuple args = nb::make_tuple(failure.row, failure.code, failure.detail);
+    PyErr_SetObject(static_cast<PyObject*>(type), args.ptr());
+  }
+}
+
+void bind(nb::module_& module) {
+  // Daemon threads may still hold our objects when the interpreter exits.
+  nb::set_leak_warnings(false);
+  PyObject* error = PyErr_NewException("xla_data._records._core.RecordError", nullptr, nullptr);
+  if (!error) throw nb::python_error();
+  module.attr("RecordError") = nb::handle(error);
+  nb::register_exception_translator(translate_failure, error);
+  module.attr("MAX_RECORD_BYTES") = kMaxRecordBytes;
+
+  bind_selection(module);
+  bind_parsing(module);
+  bind_images(module);
+  module.def("payloads", payloads);
+  module.def("gather", gather_fields, "selection"_a, "widths"_a);
+  module.def("frame", frame_all);
+  module.def("empty", [](size_t size) {
+    Buffer buffer;
+    buffer.resize(size);
+    return to_array<uint8_t>(std::move(buffer));
+  });
+  module.def("scan", scan_records, "data"_a, "check_payloads"_a = true);
+  module.def(
+      "find_header",
+      [](nb::handle data, size_t start) {
+        const HeldBytes held(data);
+        return without_gil([&] { return find_header(held.span(), start); });
+      },
+      "data"_a, "start"_a = 0);
+  module.def(
+      "crc32c",
+      [](nb::handle data, uint32_t value) {
+        const HeldBytes held(data);
+        return without_gil([&] { return crc32c(held.span(), value); });
+      },
+      "data"_a, "value"_a = 0);
+  module.def("simd_levels", simd_levels);
+  module.def("simd_level", [] { return kSimdNames[static_cast<int>(active_simd.load())]; });
+  module.def("set_simd_level", set_simd_level);
+}
+
+}  // namespace
+}  // namespace xd
+
+NB_MODULE(_core, module) { xd::bind(module); }

@@ -1,0 +1,1 @@
+"""The dataset contract, and the operations that make one dataset from others."""

@@ -1,0 +1,1 @@
+"""All that imitates torch and torch_xla."""
