@@ -1,7 +1,8 @@
 # Each target installs what it needs into .venv first.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+# Without bytecode, each of the many interpreters that the tests start may compile torch anew.
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 SOURCES := pyproject.toml CMakeLists.txt $(shell find xla_data/_native/src -type f)
 
 .PHONY: bench benchmarks test test-install lint fuzz
