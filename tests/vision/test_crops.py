@@ -114,6 +114,31 @@ def test_sixteen_bit_grey_is_scaled_not_clipped():
     assert CenterCrop(4)({"image": data})["image"].unique().tolist() == [128]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "form", "low", "high"),
+    [
+        ("u2", "PNG", 0, 255),
+        ("u2", "PNG", 0, 1023),
+        ("u2", "TIFF", 0, 4095),
+        ("u2", "PNG", 0, 65535),
+        ("i4", "TIFF", 0, 255),
+        ("i4", "TIFF", -1024, 3071),
+        ("i4", "TIFF", 0, 2**24 - 1),
+        ("f4", "TIFF", 0, 1),
+        ("f4", "TIFF", -1, 1),
+        ("f4", "TIFF", 0, 1.02),
+        ("f4", "TIFF", 0, 0.001),
+        ("f4", "TIFF", 0, 255),
+    ],
+)
+def test_a_deep_grey_ramp_runs_from_black_to_white(dtype, form, low, high):
+    ramp = np.tile(np.linspace(low, high, 256), (256, 1))
+    image = Image.fromarray((ramp if dtype == "f4" else ramp.round()).astype(dtype))
+    for value in image, encoded(image, form):
+        row = CenterCrop(256, fraction=1)({"image": value})["image"][0, 0]
+        assert (row - torch.arange(256)).abs().max() <= 1
+
+
 @pytest.mark.parametrize("shrink", [1, 2, 4, 8])
 def test_a_partial_decode_stops_early_with_the_pixels_of_a_full_one(jpegs, shrink):
     full = simplejpeg.decode_jpeg(jpegs[0], min_width=-(-500 // shrink))

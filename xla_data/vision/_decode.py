@@ -85,11 +85,23 @@ def _open_with_pillow(data: bytes) -> Image.Image:
 
 def _rgb(image: Image.Image) -> Pixels:
     with _pillow_errors():
-        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these to 0-255.
+            image = Image.fromarray(_eight_bit(np.asarray(image)))
         elif image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")  # Going straight to RGB makes Pillow warn.
         return np.asarray(image.convert("RGB"))
+
+
+def _eight_bit(grey: np.ndarray) -> np.ndarray:
+    """Deep grey files do not say which value is white: 8 to 14 bits often come stored in 16."""
+    values = np.nan_to_num(grey.astype(np.float64), posinf=0, neginf=0)
+    values -= min(values.min(), 0)
+    peak = values.max()
+    if grey.dtype.kind == "f" and (peak <= 1 or (values != values.round()).any()):
+        white = 1 if 1 / 16 <= peak <= 1 or not peak else peak
+        return (values * (255 / white)).round().astype(np.uint8)
+    bits = max(8, int(peak).bit_length())
+    return (values / 2.0 ** (bits + bits % 2 - 8)).astype(np.uint8)
 
 
 @contextmanager
