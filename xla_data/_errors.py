@@ -3,8 +3,29 @@
 They take the message alone, so they cross process boundaries by plain pickling.
 """
 
+import difflib
+from collections.abc import Iterable
 
-class XlaDataError(Exception):
+
+def printable(text: str) -> str:
+    """With escapes for the control characters that a file or feature name might carry."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def nearest_name(name: str, names: Iterable[str]) -> str:
+    """A sentence for an error about a name that is not among `names`."""
+    nearest = difflib.get_close_matches(name, sorted(names), 1, cutoff=0)
+    return f"The nearest name is {nearest[0]!r}." if nearest else "There are no names at all."
+
+
+class _Printable(Exception):
+    """Messages end up in terminals, which obey the escape sequences in them."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(printable(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+class XlaDataError(_Printable):
     """Base of every error that xla_data raises. The user's own exceptions keep their type."""
 
 
@@ -40,5 +61,5 @@ class BatchTimeoutError(XlaDataError, TimeoutError, RuntimeError):
     """A batch did not arrive within the loader's `timeout`."""
 
 
-class XlaDataWarning(UserWarning):
+class XlaDataWarning(_Printable, UserWarning):
     """Category of every warning that xla_data gives."""

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from xla_data._errors import printable
+
 _QUIET_SECONDS = 1.0
 
 
@@ -28,7 +30,7 @@ def progress(
         transient=True,
         redirect_stdout=False,
     )
-    task = bar.add_task(description, total=total)
+    task = bar.add_task(printable(description), total=total)
     timer = threading.Timer(_QUIET_SECONDS, bar.start)
     timer.daemon = True
     timer.start()

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from xla_data._cli.options import Json, Paths
+from xla_data._cli.options import Json, Paths, show
 from xla_data._formats.tfrecord.inspection import Inspection
 from xla_data._native import _core
 from xla_data._progress import progress
@@ -37,7 +37,7 @@ def command(
             inspection.add(file)
             advance(file.size)
     report = _report(inspection)
-    print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report, verify)))
+    show(report, as_json, _lines(report, verify))
     if inspection.problems:
         raise typer.Exit(1)
 
@@ -115,19 +115,22 @@ def _lines(report: dict[str, Any], verify: bool) -> Iterator[str]:
             f"{format_size(sizes['total'])} in all"
         )
     if others := report["records"] - report["examples"]:
-        yield f"\n{others:,} records hold no tf.train.Example. `read_records` gives their bytes."
+        yield ""
+        yield f"{others:,} records hold no tf.train.Example. `read_records` gives their bytes."
     if report["code"]:
-        yield f"\n{report['code']}"
+        yield ""
+        yield from report["code"].split("\n")
     for number, sample in enumerate(report["samples"]):
-        yield f"\nrecord {number}"
+        yield ""
+        yield f"record {number}"
         if isinstance(sample, str):
             yield f"  {sample}"
             continue
         for name, values in sample.items():
             for key, shown in values.items() if isinstance(values, dict) else [(name, values)]:
-                label = key if key.isprintable() else repr(key)
-                yield f"  {label}: {json.dumps(shown, ensure_ascii=False)}"
+                yield f"  {key}: {json.dumps(shown, ensure_ascii=False)}"
     if verify:
         found = len(report["damage"])
-        yield f"\n{found:,} problem{'s' * (found > 1)}:" if found else "\nNo damage found."
+        yield ""
+        yield f"{found:,} problem{'s' * (found > 1)}:" if found else "No damage found."
         yield from (f"  {problem['message']}" for problem in report["damage"])

@@ -1,9 +1,12 @@
-"""Options that several commands take."""
+"""Options that several commands take, and the output that `--json` chooses."""
 
-from typing import Annotated
+import json
+from collections.abc import Iterable
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from xla_data._errors import printable
 from xla_data._storage.file_cache import FileCache, default_cache
 
 Paths = Annotated[list[str], Argument(help="Files, folders, patterns or URLs.")]
@@ -12,6 +15,10 @@ CacheFolder = Annotated[
     str | None, Option(help="The FileCache folder that keeps what is downloaded.")
 ]
 CacheLimit = Annotated[str | None, Option(help="That cache's limit, such as 50GB.")]
+
+
+def show(report: dict[str, Any], as_json: bool, lines: Iterable[str]) -> None:
+    print(json.dumps(report, indent=2) if as_json else "\n".join(map(printable, lines)))
 
 
 def file_cache(folder: str | None, limit: str | None) -> FileCache:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
+from xla_data._errors import CorruptRecordError
 from xla_data._formats.tfrecord.reader import blocks
 from xla_data._formats.tfrecord.survey import Survey
 from xla_data._native import _core
@@ -13,6 +14,7 @@ from xla_data._storage.resolve import Paths
 from xla_data._storage.store import Storage
 
 SAMPLE_BYTES = 256 << 20
+_NAME_SAMPLE_BYTES = 64 << 20
 _SAMPLE_FILES = 16
 
 
@@ -27,26 +29,37 @@ def infer_features(
     A sample can miss a rare feature or length. Parsing then fails with an error that names it.
     """
     storage = Storage(storage_options)
-    files: Sequence[StoredFile] = [file for file in storage.resolve(paths) if file.size]
-    allowance = math.inf
-    if sum(file.size for file in files) > sample_bytes:
-        files = _spread(files)
-        allowance = sample_bytes / len(files)
     survey = Survey()
-    for file in files:
-        with closing(blocks(storage, file, check_payloads=False)) as source:
-            for block in source:
-                try:
-                    survey.add(block.selection())
-                except _core.RecordError as error:
-                    raise block.explain(error) from None
-                if block.position + block.offsets[-1] >= allowance:
-                    break
+    for file, allowance in _sampled(storage.resolve(paths), sample_bytes):
+        _add(survey, storage, file, allowance)
     return survey
 
 
-def _spread(files: Sequence[StoredFile]) -> Sequence[StoredFile]:
-    if len(files) <= _SAMPLE_FILES:
-        return files
+def feature_names(storage: Storage, files: Sequence[StoredFile]) -> tuple[set[str], int]:
+    """The names in a smaller sample, and its number of records. Damage is for readers to report."""
+    survey = Survey()
+    for file, allowance in _sampled(files, _NAME_SAMPLE_BYTES):
+        with suppress(CorruptRecordError):
+            _add(survey, storage, file, allowance)
+    return {row["name"] for row in survey.summary()}, survey.records
+
+
+def _sampled(files: Sequence[StoredFile], sample_bytes: int) -> list[tuple[StoredFile, float]]:
+    """The files to read, and how many bytes of each."""
+    files = [file for file in files if file.size]
+    if sum(file.size for file in files) <= sample_bytes:
+        return [(file, math.inf) for file in files]
     last = len(files) - 1
-    return [files[number * last // (_SAMPLE_FILES - 1)] for number in range(_SAMPLE_FILES)]
+    spread = sorted({number * last // (_SAMPLE_FILES - 1) for number in range(_SAMPLE_FILES)})
+    return [(files[number], sample_bytes / len(spread)) for number in spread]
+
+
+def _add(survey: Survey, storage: Storage, file: StoredFile, allowance: float) -> None:
+    with closing(blocks(storage, file, check_payloads=False)) as source:
+        for block in source:
+            try:
+                survey.add(block.selection())
+            except _core.RecordError as error:
+                raise block.explain(error) from None
+            if block.position + block.offsets[-1] >= allowance:
+                break

@@ -1,14 +1,14 @@
 """Turns selected records into a batch or into samples, with one call of the core."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from xla_data._errors import UsageError
+from xla_data._errors import UsageError, nearest_name
 from xla_data._formats.tfrecord.columns import Column
 from xla_data._formats.tfrecord.features import Features
 from xla_data._native import _core
@@ -18,9 +18,17 @@ FEATURE_LISTS = "feature_lists"
 
 
 class Parser:
-    """Thread-safe. A bad record raises `_core.RecordError`, for the caller to say where it lies."""
+    """Thread-safe. A bad record raises `_core.RecordError`, for the caller to say where it lies.
 
-    def __init__(self, features: Features | None) -> None:
+    `names_in_data` samples the data's feature names, as `inference.feature_names` does. It is
+    called only if the first batch lacks a feature that has no default.
+    """
+
+    def __init__(
+        self,
+        features: Features | None,
+        names_in_data: Callable[[], tuple[set[str], int]] | None = None,
+    ) -> None:
         if features is not None and not (isinstance(features, Mapping) and features):
             raise UsageError(
                 f"features must map names to specs, such as {{'label': Int64()}}, not "
@@ -28,6 +36,7 @@ class Parser:
             )
         self.features = None if features is None else dict(features)
         self._columns = [Column(name, spec) for name, spec in (features or {}).items()]
+        self._names_in_data = names_in_data if self._columns else None
         self._native = _core.Parser(self._columns)
         self._finishers = [
             (column.name, column.batch if column.dense_shape is None else from_dlpack)
@@ -35,7 +44,7 @@ class Parser:
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parser, (self.features,)
+        return Parser, (self.features, self._names_in_data)
 
     @property
     def stacks(self) -> bool:
@@ -47,15 +56,38 @@ class Parser:
         return hashlib.sha256(repr(self.features).encode()).hexdigest()
 
     def batch(self, selection: _core.Selection) -> dict[str, Any]:
+        if self._names_in_data is not None:
+            self._check_names(selection)
         parsed = zip(self._finishers, self._native.parse(selection, True), strict=True)
         return {name: finish(values) for (name, finish), values in parsed}
 
     def samples(self, selection: _core.Selection) -> list[dict[str, Any]]:
         if self.features is None:
             return [_sample(row, *maps) for row, maps in enumerate(_core.decode(selection))]
+        self._check_names(selection)
         parsed = zip(self._columns, self._native.parse(selection), strict=True)
         columns = [column.samples(values) for column, values in parsed]
         return [dict(zip(self.features, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def _check_names(self, selection: _core.Selection) -> None:
+        """An absent ragged feature reads as empty, which would hide a misspelt name for good."""
+        if (names_in_data := self._names_in_data) is None or not len(selection):
+            return
+        names = {row[0] for row in _core.survey(selection)}
+        wanted = [column.name for column in self._columns if column.fallback is None]
+        if not names.issuperset(wanted):
+            more, records = names_in_data()
+            names |= more
+            for name in wanted:
+                if name not in names:
+                    raise _core.RecordError(
+                        0,
+                        "schema",
+                        f"feature '{name}' is missing and has no default, and none of "
+                        f"{records:,} sampled records has it. {nearest_name(name, names)} If it is "
+                        "just rare, give it a default, such as default=[] for a ragged one",
+                    )
+        self._names_in_data = None
 
 
 def _sample(row: int, features: dict[str, Any], lists: dict[str, list[Any]]) -> dict[str, Any]:
