@@ -1,0 +1,1 @@
+"""What all file formats share: stored indexes, block tables, fetching and caching."""
