@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 
-from xla_data._errors import XlaDataError
+from xla_data._errors import XlaDataError, printable
 
 
 def describe(holder: object, position: int) -> str | None:
@@ -23,6 +23,7 @@ def name_sample(dataset: object, index: int) -> str:
 
 
 def add_note(error: BaseException, note: str) -> None:
+    note = printable(note)
     if sys.version_info >= (3, 11):
         error.add_note(note)
         return

@@ -9,15 +9,16 @@ import torch.utils.data
 
 from xla_data._errors import UsageError
 from xla_data._fingerprint.digest import fingerprint
-from xla_data._ops.dataset import Dataset, RngKey
+from xla_data._ops.dataset import Dataset
 from xla_data._ops.error_context import add_note
+from xla_data._ops.rng import RngKey
 from xla_data._order.order import Indices
 from xla_data._timing import stage
 
 _IN_MEMORY = (list, tuple, range, np.ndarray, torch.Tensor, torch.utils.data.TensorDataset)
 
 
-def adopt(dataset: Any) -> Dataset:
+def as_dataset(dataset: Any) -> Dataset:
     """`dataset` itself if it is ours, else a view of it that keeps our contract."""
     if isinstance(dataset, Dataset):
         return dataset
@@ -78,3 +79,6 @@ class ForeignDataset(Dataset):
     def _digest(self) -> str:
         """Covers the object's code and attributes, but not the files that it may read."""
         return fingerprint("foreign", len(self), self._wrapped)
+
+
+adopt = as_dataset

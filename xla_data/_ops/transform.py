@@ -12,8 +12,8 @@ import numpy as np
 
 from xla_data._errors import UsageError
 from xla_data._ops.collate import collate
-from xla_data._ops.dataset import RngKey
 from xla_data._ops.error_context import add_note
+from xla_data._ops.rng import RngKey
 from xla_data._ops.uncollate import Path, RowCountError, holds_tuple, row_counts, uncollate
 from xla_data._order.order import Indices
 from xla_data._timing import stage
