@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 from tests.support.fresh import run_python
 from xla_data._devices.backend import find_rank, open_backend
-from xla_data._devices.single_threaded_copy import solo
+from xla_data._devices.single_threaded_copy import SingleThreadedCopy
 from xla_data._devices.trees import Flat, field_name
 from xla_data._errors import XlaDataError
 
@@ -114,10 +114,10 @@ def test_what_xla_cannot_hold_is_refused_by_name(value, cause):
 @pytest.mark.skipif(sys.platform != "linux", reason="other builds of torch may lack OpenMP")
 def test_a_small_copy_is_kept_to_its_thread_without_limiting_others():
     before = torch.get_num_threads()
-    with solo(1000), ThreadPoolExecutor(1) as other:
+    with SingleThreadedCopy(1000), ThreadPoolExecutor(1) as other:
         assert torch.get_num_threads() == 1
         assert other.submit(torch.get_num_threads).result() == before
-    with solo(2**30):
+    with SingleThreadedCopy(2**30):
         assert torch.get_num_threads() == before
 
 

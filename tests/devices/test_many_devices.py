@@ -88,8 +88,15 @@ class TestSpmd:
 
     def test_mistakes_are_named(self, spmd, loader):
         assert "batch['image'] has 3 rows" in spmd[loader]["uneven"]
-        (warning,) = spmd[loader]["misspelt"]
-        assert "imgae" in warning
+        assert "for batch['image']. The nearest name is 'imgae'" in spmd[loader]["misspelt"]
+
+    def test_a_permuted_mesh_keeps_inputs_with_labels(self, spmd, loader):
+        assert spmd[loader]["permuted"] == [11 * n for n in range(8)]
+
+
+def test_mistaken_shardings_raise_what_torch_xla_raises(spmd):
+    stock, ours = spmd["errors"]
+    assert ours == stock == ["KeyError", "ValueError", "RuntimeError"]
 
 
 def test_a_simulated_second_host_loads_only_its_part(spmd):

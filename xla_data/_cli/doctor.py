@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from xla_data._cli.options import Json
 from xla_data._doctor import examine
+from xla_data._errors import printable
 
 
 def command(
@@ -35,5 +36,5 @@ def command(
 
 
 def _print(label: str, text: str) -> None:
-    lines = textwrap.wrap(text, 74, break_on_hyphens=False, break_long_words=False)
+    lines = textwrap.wrap(printable(text), 74, break_on_hyphens=False, break_long_words=False)
     print(label.ljust(26) + ("\n" + " " * 26).join(lines), flush=True)

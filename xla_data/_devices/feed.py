@@ -28,7 +28,7 @@ class _Ready(NamedTuple):
 
 
 class Feed:
-    """It knows nothing of the `Prefetcher`, which can so be collected."""
+    """Holds no reference to its `Prefetcher`, so that dropping the prefetcher stops the thread."""
 
     def __init__(
         self,

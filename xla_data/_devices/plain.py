@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from xla_data._devices.shapes import ShapeWatch
-from xla_data._devices.single_threaded_copy import solo
+from xla_data._devices.shapes import ShapeMonitor
+from xla_data._devices.single_threaded_copy import SingleThreadedCopy
 from xla_data._devices.trees import Flat, flatten
 
 
@@ -16,17 +16,17 @@ class PlainBackend:
         self.device = device
         self._copy = copy
         # A device that we do not know may well compile for each shape, as XLA does.
-        self.shapes = ShapeWatch(device is not None and device.type not in ("cpu", "cuda", "mps"))
+        self.shapes = ShapeMonitor(device is not None and device.type not in ("cpu", "cuda", "mps"))
 
     def upload(self, batch: Any) -> Any:
         if self.device is None and not isinstance(batch, Flat):
             return batch
         flat = flatten(batch)
-        with solo(flat.nbytes):
+        with SingleThreadedCopy(flat.nbytes):
             moved = [t.to(self.device, copy=self._copy) for t in flat.tensors]
         return flat.rebuild(moved)
 
-    def adopt(self, batch: Any) -> None:
+    def record_use(self, batch: Any) -> None:
         pass
 
     def end_step(self) -> None:
@@ -47,13 +47,15 @@ class CudaBackend(PlainBackend):
 
     def upload(self, batch: Any) -> Any:
         flat = flatten(batch)
-        with torch.cuda.stream(self._stream), solo(flat.nbytes):
+        # A new thread's current device is 0, where pinning would create a second CUDA context.
+        torch.cuda.set_device(self.device)
+        with torch.cuda.stream(self._stream), SingleThreadedCopy(flat.nbytes):
             moved = [_pinned(t).to(self.device, non_blocking=True) for t in flat.tensors]
         # Only the uploading thread waits, and the batch is then ready for every stream.
         self._stream.synchronize()
         return flat.rebuild(moved)
 
-    def adopt(self, batch: Any) -> None:
+    def record_use(self, batch: Any) -> None:
         # Otherwise the allocator could reuse a freed batch's memory for the next upload while
         # the step's kernels still read it.
         stream = torch.cuda.current_stream(self.device)

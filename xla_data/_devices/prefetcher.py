@@ -17,7 +17,7 @@ from xla_data._timing import Span
 Tag = TypeVar("Tag")
 
 MAX_BYTES = 256 * 2**20
-_HURRIED_SECONDS = 0.5
+_ABORT_JOIN_SECONDS = 0.5
 
 
 class Prefetcher(Generic[Tag]):
@@ -27,10 +27,10 @@ class Prefetcher(Generic[Tag]):
       `max_bytes` are waiting, and uploads each batch before it asks for the next.
     - With `ahead=False` there is no thread until `read_ahead()`: the caller reads and uploads each
       batch as it asks for it, while the device runs the step before.
-    - `timeout` is for an upload. Only the source can say why it is late, so it keeps its own.
+    - `timeout` covers uploads only. The source times its own reads, since it knows their stages.
     - A step is ended before every `batches_per_execution`-th batch and after the last.
-    - An error is raised in its turn and stops the thread. Asking again carries on with the
-      source, as far as the source can.
+    - An error is raised after the batches that precede it, and stops the thread. The next call
+      reads on from the source.
     - `close()`, Ctrl-C, dropping the last reference and exit all stop the thread, which calls the
       source's `close`, if any. `interrupt` is called first, to wake a source that is blocked.
       Neither it nor the source may hold a reference to the prefetcher.
@@ -57,9 +57,9 @@ class Prefetcher(Generic[Tag]):
         """Whether every batch was handed over, as opposed to the pass being closed early."""
         self._backend = backend
         self._batches_per_execution = batches_per_execution
-        self._in_step = batches_per_execution
+        self._batches_in_step = batches_per_execution
         self._source_reports_stalls = source_reports_stalls
-        self._patience = stall_seconds()
+        self._stall_seconds = stall_seconds()
         self._timeout = timeout or math.inf
         self._ahead = False
         self._interrupted = False
@@ -80,10 +80,10 @@ class Prefetcher(Generic[Tag]):
         if self._feed.stopped:
             raise StopIteration
         try:
-            return self._hand_over(end_steps)
+            return self._next_batch(end_steps)
         except KeyboardInterrupt:
             self._interrupted = True
-            self._feed.stop(_HURRIED_SECONDS)
+            self._feed.stop(_ABORT_JOIN_SECONDS)
             raise
 
     @property
@@ -98,10 +98,10 @@ class Prefetcher(Generic[Tag]):
     def close(self) -> None:
         self._feed.stop()
 
-    def _hand_over(self, end_steps: bool) -> tuple[Any, Tag]:
+    def _next_batch(self, end_steps: bool) -> tuple[Any, Tag]:
         feed, backend = self._feed, self._backend
-        # The step goes first, so that the device works while we wait.
-        if end_steps and self._in_step >= self._batches_per_execution:
+        # End the step before waiting, so that the device works meanwhile.
+        if end_steps and self._batches_in_step >= self._batches_per_execution:
             self._end_step()
         asked = monotonic()
         if not self._ahead:
@@ -114,36 +114,36 @@ class Prefetcher(Generic[Tag]):
             feed.raise_failure()
             self.exhausted = not feed.stopped
             feed.stop()
-            if end_steps and self._in_step:
+            if end_steps and self._batches_in_step:
                 self._end_step()
             raise StopIteration
         if item.shape_change is not None and backend.shapes.enabled:
             backend.shapes.enabled = False
             warnings.warn(item.shape_change, XlaDataWarning, stacklevel=4)
-        backend.adopt(item.batch)
-        self._in_step += 1
+        backend.record_use(item.batch)
+        self._batches_in_step += 1
         self.last_upload = item.upload
         return item.batch, item.tag
 
     def _end_step(self) -> None:
-        self._in_step = 0
+        self._batches_in_step = 0
         self._backend.end_step()
 
     def _wait(self, asked: float) -> None:
-        feed, patience, timeout = self._feed, self._patience, self._timeout
+        feed, warn_after, timeout = self._feed, self._stall_seconds, self._timeout
         uploading = 0.0
-        while not feed.wait(min(patience, timeout, threading.TIMEOUT_MAX) - uploading):
+        while not feed.wait(min(warn_after, timeout, threading.TIMEOUT_MAX) - uploading):
             since, now = feed.uploading_since, monotonic()
             uploading = 0.0 if since is None else now - max(asked, since)
             if uploading >= timeout:
-                feed.stop(_HURRIED_SECONDS)
+                feed.stop(_ABORT_JOIN_SECONDS)
                 raise timeout_error(timeout, "in the stage 'upload'")
-            if uploading >= patience:
+            if uploading >= warn_after:
                 where = "'upload'. The device may be out of memory or stuck in a collective"
-            elif since is None and now - asked >= patience and not self._source_reports_stalls:
+            elif since is None and now - asked >= warn_after and not self._source_reports_stalls:
                 where = "'read'. The wrapped loader has not returned; check its storage and workers"
             else:
                 continue
-            message = f"No batch for {patience:g} s: stalled in the stage {where}."
+            message = f"No batch for {warn_after:g} s: stalled in the stage {where}."
             warnings.warn(message, XlaDataWarning, stacklevel=5)
-            patience = math.inf
+            warn_after = math.inf

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from xla_data._devices.shapes import ShapeWatch
+from xla_data._devices.shapes import ShapeMonitor
 
 UPLOAD_THREAD = "xla_data-upload"
 
@@ -23,13 +23,13 @@ class Backend(Protocol):
         """Where batches go, with its index filled in. None leaves them as they are."""
 
     @property
-    def shapes(self) -> ShapeWatch:
+    def shapes(self) -> ShapeMonitor:
         """Lives as long as the backend, so a change of shape warns once over all epochs."""
 
     def upload(self, batch: Any) -> Any:
         """A batch, or its `Flat`, on the device. Its host memory may be reused on return."""
 
-    def adopt(self, batch: Any) -> None:
+    def record_use(self, batch: Any) -> None:
         """Tells the device that this thread is about to use an uploaded batch."""
 
     def end_step(self) -> None:

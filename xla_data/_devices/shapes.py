@@ -7,7 +7,7 @@ from xla_data._devices.trees import Flat, Path, field_name
 _Layout = dict[Path, tuple[torch.Size, torch.dtype]]
 
 
-class ShapeWatch:
+class ShapeMonitor:
     """Compares batches with the first one, until it has reported one change."""
 
     def __init__(self, enabled: bool = True) -> None:
@@ -15,7 +15,7 @@ class ShapeWatch:
         self._first: _Layout | None = None
 
     def change_in(self, flat: Flat) -> str | None:
-        """A warning's text if this batch differs. Whoever gives the warning disables the watch."""
+        """A warning's text if this batch differs. The caller warns, and clears `enabled`."""
         if not self.enabled:
             return None
         layout = {p: (t.shape, t.dtype) for p, t in zip(flat.paths, flat.tensors, strict=True)}

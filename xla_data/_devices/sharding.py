@@ -1,7 +1,6 @@
 """Chooses the SPMD sharding of each tensor of a batch from the user's `input_sharding`."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,8 +8,9 @@ import torch
 import torch_xla.runtime as xr
 from torch_xla.distributed.spmd import ShardingSpec
 
+from xla_data._devices.placement import UnevenRowsError, per_tensor
 from xla_data._devices.trees import Flat, Path, field_name
-from xla_data._errors import UsageError, XlaDataWarning
+from xla_data._errors import UsageError
 
 
 class InputSharding:
@@ -34,17 +34,15 @@ class InputSharding:
         # Hosts that hold different rows cannot replicate a tensor that was left out.
         self._default = specs[0] if self._in_parts else None
         self._fitted: dict[tuple[int, int, bool], ShardingSpec] = {}
-        self._keys_checked = not isinstance(given, Mapping)
 
     def specs(self, flat: Flat) -> list[ShardingSpec | None]:
         """The spec of each of the batch's tensors. None replicates it."""
-        if not self._keys_checked:
-            self._keys_checked = True
-            self._warn_of_unused_keys(flat)
-        return [self._spec(p, t) for p, t in zip(flat.paths, flat.tensors, strict=True)]
+        given = per_tensor(self._given, flat, "input_sharding", mask=None)
+        return [self._fit(*entry) for entry in zip(given, flat.paths, flat.tensors, strict=True)]
 
-    def _spec(self, path: Path, tensor: torch.Tensor) -> ShardingSpec | None:
-        given = self._look_up(path)
+    def _fit(
+        self, given: ShardingSpec | None, path: Path, tensor: torch.Tensor
+    ) -> ShardingSpec | None:
         spec = given or self._default
         if spec is None or tensor.numel() == 0:
             return None
@@ -56,36 +54,16 @@ class InputSharding:
             axes: list[Any] = list(spec.partition_spec) if exact else [None] * tensor.ndim
             if not exact:
                 axes[self._batch_dim] = spec.partition_spec[self._batch_dim]
-            minibatch = bool(spec.minibatch or self._in_parts)
-            self._fitted[key] = _make_spec(spec.mesh, tuple(axes), minibatch)
-        fitted = self._fitted[key]
-        if fitted.minibatch and len(tensor) % (devices := xr.addressable_runtime_device_count()):
-            raise UsageError(
+            # On one host the part is the whole batch, and minibatch mode would ignore the mesh.
+            self._fitted[key] = _make_spec(spec.mesh, tuple(axes), self._in_parts)
+        devices = xr.addressable_runtime_device_count()
+        if (spec.minibatch or self._in_parts) and len(tensor) % devices:
+            raise UnevenRowsError(
                 f"{field_name(path)} has {len(tensor)} rows, which this host's {devices} devices "
                 "cannot share equally. Choose a batch size that they divide, and pass "
                 "drop_last=True or pad_last=True."
             )
-        return fitted
-
-    def _look_up(self, path: Path) -> ShardingSpec | None:
-        # Steps that the mapping does not name are passed over: `pad_last` puts a tuple on top.
-        found = self._given
-        for step in path:
-            if isinstance(found, Mapping) and step in found:
-                found = found[step]
-        return None if isinstance(found, Mapping) else found
-
-    def _warn_of_unused_keys(self, flat: Flat) -> None:
-        steps = {step for path in flat.paths for step in path}
-        unused = [key for key, spec in self._given.items() if spec and key not in steps]
-        if unused:
-            fields = ", ".join(map(field_name, flat.paths[:8]))
-            warnings.warn(
-                f"input_sharding names {unused}, but the batch's tensors are {fields}. A tensor "
-                "that is not named is copied whole to every device; check the spelling.",
-                XlaDataWarning,
-                stacklevel=2,
-            )
+        return self._fitted[key]
 
 
 def _make_spec(mesh: Any, axes: tuple[Any, ...], minibatch: bool) -> ShardingSpec:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-# About a millisecond of copying. Beyond it, the team pays for itself.
+# About a millisecond of copying. Larger copies are faster on several threads.
 _SMALL_BYTES = 8 * 2**20
 
 
@@ -25,13 +25,13 @@ def _find_setter() -> Callable[[int], object] | None:
 _set_team_size = _find_setter()
 
 
-class solo:
+class SingleThreadedCopy:
     """Context manager under which torch copies `nbytes` on this thread alone, if they are few."""
 
     __slots__ = ("_before",)
 
     def __init__(self, nbytes: int) -> None:
-        # This call also has torch set the thread's limit now, rather than over ours.
+        # torch sets a thread's limit on its first use. This call makes that precede our change.
         self._before = torch.get_num_threads() if nbytes < _SMALL_BYTES else 1
 
     def __enter__(self) -> None:

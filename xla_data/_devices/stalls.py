@@ -1,4 +1,4 @@
-"""How long the training loop waits for a batch before it is told, and what it is told."""
+"""The stall warning's threshold, and the timeout error."""
 
 import math
 import os
@@ -10,7 +10,7 @@ _SETTING = "XLA_DATA_STALL_SECONDS"
 
 
 def stall_seconds() -> float:
-    """The wait that earns a warning. Infinite if none does."""
+    """Seconds without a batch before a warning. Infinite if warnings are off."""
     text = os.environ.get(_SETTING, "30")
     try:
         seconds = float(text)

@@ -9,9 +9,9 @@ import torch_xla.debug.profiler as xp
 import torch_xla.runtime as xr
 
 from xla_data._devices.protocol import inside_another_loader
-from xla_data._devices.shapes import ShapeWatch
+from xla_data._devices.shapes import ShapeMonitor
 from xla_data._devices.sharding import InputSharding
-from xla_data._devices.single_threaded_copy import solo
+from xla_data._devices.single_threaded_copy import SingleThreadedCopy
 from xla_data._devices.trees import Path, field_name, flatten
 from xla_data._errors import UsageError
 
@@ -30,7 +30,7 @@ class XlaBackend:
                 f"There is no device {device}. Choose one of {[str(d) for d in known]}, or pass "
                 "device='xla' for this replica's own."
             )
-        self.shapes = ShapeWatch()
+        self.shapes = ShapeMonitor()
         self._name = str(self.device)
         self._sharding = None
         if input_sharding is not None or xr.is_spmd():
@@ -41,33 +41,33 @@ class XlaBackend:
     def upload(self, batch: Any) -> Any:
         flat = flatten(batch)
         tensors = list(flat.tensors)
-        away = [index for index, tensor in enumerate(tensors) if tensor.device != self.device]
-        if not away:
+        to_upload = [index for index, tensor in enumerate(tensors) if tensor.device != self.device]
+        if not to_upload:
             return flat.rebuild(tensors)
-        with solo(flat.nbytes):
-            ready = [_sendable(tensors[index], flat.paths[index]) for index in away]
+        with SingleThreadedCopy(flat.nbytes):
+            ready = [_uploadable(tensors[index], flat.paths[index]) for index in to_upload]
             shardings = None
             if self._sharding is not None:
                 specs = self._sharding.specs(flat)
                 shardings = [
                     spec.xla_spec(tensor) if (spec := specs[index]) else None
-                    for index, tensor in zip(away, ready, strict=True)
+                    for index, tensor in zip(to_upload, ready, strict=True)
                 ]
             # The call beneath `send_cpu_data_to_device`, which takes one spec for all and walks
             # the batch twice. Unlike `Tensor.to`, it sends 0-d values as data, not as constants.
             sent = torch_xla._XLAC._xla_tensors_from_aten(
                 ready, [self._name] * len(ready), shardings
             )
-        for index, tensor in zip(away, sent, strict=True):
-            tensors[index] = _like(tensors[index], tensor)
+        for index, tensor in zip(to_upload, sent, strict=True):
+            tensors[index] = _with_class_of(tensors[index], tensor)
         return flat.rebuild(tensors)
 
-    def adopt(self, batch: Any) -> None:
+    def record_use(self, batch: Any) -> None:
         pass
 
     def end_step(self) -> None:
         if inside_another_loader():
-            # That one ends the steps. We would cut them short.
+            # The outer loader ends the steps. From its thread we would end one halfway.
             return
         if xp.get_tracer_marked_step():
             # A StepTrace has ended this step already.
@@ -92,7 +92,7 @@ def replica(*, start_runtime: bool) -> tuple[int, int]:
     return (xr.global_ordinal(), world_size) if world_size > 1 else (0, 1)
 
 
-def _sendable(tensor: torch.Tensor, path: Path) -> torch.Tensor:
+def _uploadable(tensor: torch.Tensor, path: Path) -> torch.Tensor:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise UsageError(
             f"{field_name(path)} is a sparse or nested tensor, which an XLA device cannot hold. "
@@ -113,7 +113,7 @@ def _sendable(tensor: torch.Tensor, path: Path) -> torch.Tensor:
     return wide
 
 
-def _like(original: torch.Tensor, sent: torch.Tensor) -> torch.Tensor:
+def _with_class_of(original: torch.Tensor, sent: torch.Tensor) -> torch.Tensor:
     if type(original) is not torch.Tensor:
         # `as_subclass` would trace an operation, which could land in any step's program.
         sent.__class__ = type(original)

@@ -1,11 +1,11 @@
 """One process drives four devices. It exits with passes under way, which must not hang or crash."""
 
 import itertools
-import warnings
 from unittest import mock
 
 import torch
 import torch_xla
+import torch_xla.distributed.parallel_loader as pl
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch.utils.data import DataLoader
@@ -77,7 +77,7 @@ shardings = {
     "minibatch": xs.ShardingSpec(line, ("data", None), minibatch=True),
     "grid": xs.ShardingSpec(grid, ("data", None, "model", None)),
     "both axes": xs.ShardingSpec(grid, (("data", "model"), None)),
-    "dict": {"image": rows},
+    "dict": {"image": rows, "label": None},
 }
 for make in (direct, wrapped):
     seen = {name: describe(list(make(sharding))[1]) for name, sharding in shardings.items()}
@@ -86,11 +86,25 @@ for make in (direct, wrapped):
         seen[f"padded {name}"] = [layout(batch["image"]), layout(mask), mask.tolist()]
     seen["weights"] = train(make(rows))
     seen["uneven"] = refusal(lambda make=make: make(shardings["minibatch"], 11))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        list(make({"imgae": rows}))
-    seen["misspelt"] = [str(warning.message) for warning in caught]
+    seen["misspelt"] = refusal(lambda make=make: make({"imgae": rows, "label": rows}))
+    permuted = xs.ShardingSpec(xs.Mesh([2, 0, 3, 1], (4,), ("data",)), ("data", None), True)
+    batch = next(iter(make({"image": permuted, "label": rows})))
+    seen["permuted"] = (batch["image"][:, 0, 0, 0] * 10 + batch["label"]).tolist()
     report(**{make.__name__: seen})
+
+
+def error_types(module, batch, sharding):
+    """The built-in classes of the error that uploading this batch raises."""
+    loader = module.ParallelLoader([], [torch_xla.device()], input_sharding=sharding)
+    try:
+        loader.send_cpu_data_to_device([batch], torch_xla.device())
+    except Exception as error:
+        return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "builtins")
+
+
+x = torch.zeros(8, 2)
+mistakes = [({"x": x, "y": x}, {"x": rows}), (x, {"x": rows}), (x[:3], shardings["minibatch"])]
+report(errors=[[error_types(module, *mistake) for mistake in mistakes] for module in (pl, xd)])
 report(cpu_weights=train(DataLoader(Samples(), 8)))
 
 # The CPU plugin cannot join hosts, so this process is told that it is the second of two.
@@ -100,7 +114,7 @@ with mock.patch.multiple(xr, process_index=lambda: 1, process_count=lambda: 2):
         return xd.DataLoader(samples, global_batch_size=8, device="xla", input_sharding=sharding)
 
     samples = Samples()
-    batches = [describe(batch) for batch in host({"image": rows}, samples)]
+    batches = [describe(batch) for batch in host(shardings["dict"], samples)]
     inner = xd.DataLoader(Samples(), global_batch_size=8)
     report(
         second_host=[batches, sorted(samples.read)],
