@@ -1,7 +1,8 @@
 import pytest
 
 from tests.support import gcs
-from xla_data._storage import ranges
+from xla_data import _parallel
+from xla_data._storage import store
 
 
 @pytest.fixture
@@ -13,6 +14,6 @@ def server():
 @pytest.fixture
 def small_ranges(monkeypatch):
     """Makes a small object take many requests."""
-    monkeypatch.setattr(ranges, "RANGE_BYTES", 1 << 16)
-    monkeypatch.setattr(ranges, "BUDGET_BYTES", 8 << 16)
-    return ranges.RANGE_BYTES
+    monkeypatch.setattr(store, "RANGE_BYTES", 1 << 16)
+    monkeypatch.setattr(_parallel, "BUDGET_BYTES", 8 << 16)
+    return store.RANGE_BYTES

@@ -10,8 +10,8 @@ import threading
 import pytest
 
 from tests.support import gcs, gcs_server
+from xla_data import _parallel
 from xla_data._errors import StorageError, UsageError
-from xla_data._storage import ranges
 from xla_data._storage.gcs import transport, upload
 from xla_data._storage.seekable import open_seekable
 from xla_data._storage.store import Storage
@@ -83,13 +83,13 @@ def test_readers_share_one_budget_and_return_it(server, file, small_ranges):
     for reader in readers * 2:
         next(reader)
     for thread in threading.enumerate():
-        if thread.name == "xla-data-range":
+        if thread.name == "xla_data-io":
             thread.join()
     ahead = server.bytes_sent - 6 * small_ranges
-    assert 3 * small_ranges <= ahead <= ranges.BUDGET_BYTES + 2 * small_ranges
+    assert 3 * small_ranges <= ahead <= _parallel.BUDGET_BYTES + 2 * small_ranges
     for reader in readers:
         reader.close()
-    assert ranges._budget._ranges == 0
+    assert _parallel._pool._ahead_bytes == 0
 
 
 def test_connections_are_reused(server, file, monkeypatch):

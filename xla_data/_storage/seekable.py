@@ -4,7 +4,7 @@ import io
 from collections.abc import Generator
 from typing import Any, BinaryIO, cast
 
-from xla_data._storage import ranges
+from xla_data._storage import store
 from xla_data._storage.files import StoredFile
 from xla_data._storage.store import Storage
 
@@ -38,13 +38,13 @@ class _RangeReader(io.RawIOBase):
         return position
 
     def readall(self) -> bytes:
-        return b"".join(iter(lambda: self.read(ranges.RANGE_BYTES), b""))
+        return b"".join(iter(lambda: self.read(store.RANGE_BYTES), b""))
 
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._file.size:
             return 0
         if not 0 <= self._position - self._chunk_start < len(self._chunk):
-            self._fetch(self._position - self._position % ranges.RANGE_BYTES)
+            self._fetch(self._position - self._position % store.RANGE_BYTES)
         target = memoryview(buffer).cast("B")
         piece = memoryview(self._chunk)[self._position - self._chunk_start :][: len(target)]
         target[: len(piece)] = piece

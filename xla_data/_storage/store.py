@@ -2,7 +2,6 @@
 
 import builtins
 import os
-import threading
 from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager, closing
 from typing import Any, BinaryIO, TypeVar
@@ -10,7 +9,7 @@ from typing import Any, BinaryIO, TypeVar
 import google_crc32c
 
 from xla_data._errors import CorruptRecordError, NotFoundError, StorageError, UsageError
-from xla_data._storage import ranges
+from xla_data._parallel import cancellation, read_ahead
 from xla_data._storage.backend import Backend, InflatedOnItsWay
 from xla_data._storage.files import PathLike, StoredFile, normalize, redact
 from xla_data._storage.foreign import FsspecBackend
@@ -21,8 +20,9 @@ from xla_data._timing import count
 
 _T = TypeVar("_T")
 
+RANGE_BYTES = 4 << 20
+
 _LOCAL = LocalBackend()
-_NEVER = threading.Event()
 
 
 class ChecksumError(StorageError):
@@ -131,11 +131,20 @@ class Storage:
             return b""
         backend = self._backend(file.url)
         if file.is_local:
-            return backend.read(file, start, stop, _NEVER)
+            return backend.read(file, start, stop, cancellation())
         count("bytes_downloaded", stop - start)
-        if stop - start <= ranges.RANGE_BYTES:
-            return backend.read(file, start, stop, _NEVER)
-        return b"".join(ranges.read_ahead(backend, file, start, stop))
+        if stop - start <= RANGE_BYTES:
+            return backend.read(file, start, stop, cancellation())
+        return b"".join(self._ranges(file, start, stop))
+
+    def _ranges(self, file: StoredFile, start: int, stop: int) -> Generator[bytes, None, None]:
+        backend = self._backend(file.url)
+
+        def read(first: int) -> bytes:
+            return backend.read(file, first, min(first + RANGE_BYTES, stop), cancellation())
+
+        firsts = range(start, stop, RANGE_BYTES)
+        return read_ahead(read, firsts, lambda first: min(RANGE_BYTES, stop - first))
 
     def chunks(
         self, file: StoredFile, start: int = 0, stop: int | None = None
@@ -146,12 +155,12 @@ class Storage:
         """
         stop = file.size if stop is None else min(stop, file.size)
         if file.is_local:
-            for first in range(start, stop, ranges.RANGE_BYTES):
-                yield _LOCAL.read(file, first, min(first + ranges.RANGE_BYTES, stop), _NEVER)
+            for first in range(start, stop, RANGE_BYTES):
+                yield _LOCAL.read(file, first, min(first + RANGE_BYTES, stop), cancellation())
             return
         checked = file.crc32c is not None and (start, stop) == (0, file.size)
         crc32c = 0
-        with closing(ranges.read_ahead(self._backend(file.url), file, start, stop)) as chunks:
+        with closing(self._ranges(file, start, stop)) as chunks:
             for chunk in chunks:
                 count("bytes_downloaded", len(chunk))
                 start += len(chunk)
