@@ -5,18 +5,19 @@ import multiprocessing
 import os
 import pickle
 import random
+import shutil
 import signal
 import threading
 import time
+import types
 from pathlib import Path
 
 import pytest
 
 from xla_data._errors import StorageError, UsageError
 from xla_data._storage import file_cache
-from xla_data._storage.cache_space import LEDGER, CacheFullError, Space
+from xla_data._storage.cache_space import LEDGER, QUEUE, CacheFullError, Space
 from xla_data._storage.file_cache import FileCache, default_cache, key_of
-from xla_data._storage.forecast import Forecast
 from xla_data._storage.store import Storage
 
 SIZE = 10_000
@@ -43,7 +44,13 @@ def held(folder):
 
 
 def on_disk(folder):
-    return sum(path.stat().st_size for path in folder.iterdir())
+    sizes = {}
+    # A download may be renamed meanwhile, so each file counts once, by its inode.
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            status = path.stat()
+            sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
 
 
 def download(cache, url):
@@ -134,7 +141,7 @@ def test_a_kill_at_any_system_call_needs_no_clean_up(tmp_path):
 
             return call
 
-        for name in ("open", "pwrite", "ftruncate", "rename", "unlink", "close"):
+        for name in ("open", "pwrite", "posix_fallocate", "ftruncate", "rename", "unlink", "close"):
             setattr(os, name, fatal(getattr(os, name)))
         cache._fetch("d", lambda: [body("d")], SIZE)
 
@@ -225,20 +232,87 @@ def test_a_full_disk_gives_a_clear_error_and_leaves_nothing(tmp_path, monkeypatc
     monkeypatch.setattr(os, "pwrite", full)
     with pytest.raises(CacheFullError, match="No space left"):
         fetch(cache, "a")
-    assert os.listdir(tmp_path) == [LEDGER]
+    assert sorted(os.listdir(tmp_path)) == [LEDGER, QUEUE]
 
 
-def test_a_disk_smaller_than_the_limit_is_handled_by_eviction(tmp_path, monkeypatch):
-    def statvfs(_):
-        return os.statvfs_result((1, 1, 35_000, 0, 35_000 - on_disk(tmp_path), 0, 0, 0, 0, 255))
+@pytest.fixture
+def disk(tmp_path, monkeypatch):
+    """Puts tmp_path on a disk of 100 kB, of which `others` are taken by other programs."""
+    disk = types.SimpleNamespace(others=0, free=lambda: 100_000 - disk.others - on_disk(tmp_path))
+    monkeypatch.setattr(
+        os, "statvfs", lambda _: os.statvfs_result((1, 1, 100_000, 0, disk.free(), 0, 0, 0, 0, 255))
+    )
+    monkeypatch.setattr(file_cache, "_DISK_CHECK_SECONDS", 0)
+    return disk
 
-    monkeypatch.setattr(os, "statvfs", statvfs)
+
+@pytest.mark.parametrize(("limit", "kept", "free"), [("auto", 4, 50_000), ("1TB", 8, 10_000)])
+def test_a_cache_leaves_room_on_its_disk(tmp_path, disk, limit, kept, free):
+    cache = FileCache(tmp_path, limit)
+    for key in "abcdefghijkl":
+        fill(cache, key)
+        assert disk.free() >= free
+    assert len(held(tmp_path)) == kept
+    assert cache._capacity() == pytest.approx(100_000 - free, abs=500)
+
+
+def test_a_cache_that_is_only_read_gives_room_back_when_others_fill_the_disk(tmp_path, disk):
     cache = FileCache(tmp_path)
-    with fetch(cache, "a"), fetch(cache, "b"):
-        fill(cache, "cde")
-        with fetch(cache, "e"), pytest.raises(CacheFullError, match="disk is nearly full"):
-            fetch(cache, "f")
-    assert held(tmp_path) == "abe"
+    fill(cache, "abcd")
+    disk.others = 55_000
+    with fetch(cache, "d"):
+        assert held(tmp_path) == "cd"
+        with fetch(cache, "c"), pytest.raises(CacheFullError, match="disk is nearly full"):
+            fetch(cache, "e")
+
+
+def test_a_quota_that_is_reached_frees_half_of_the_cache(tmp_path, monkeypatch):
+    cache = FileCache(tmp_path)
+    fill(cache, "abcde")
+
+    def over_quota(*_):
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    monkeypatch.setattr(os, "posix_fallocate", over_quota)
+    assert cache._load("f", lambda: body("f"), SIZE) == body("f")
+    assert len(held(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("size", [SIZE, None])
+@pytest.mark.parametrize(("limit", "expected"), [(0, 3), (SIZE, 3), (THREE_FILES, 2)])
+def test_loading_a_block_survives_a_full_cache_and_a_damaged_copy(tmp_path, limit, size, expected):
+    cache, downloads = FileCache(tmp_path, limit), []
+    for attempt in range(3):
+        assert cache._load("a", lambda: downloads.append(1) or body("a"), size) == body("a")
+        for path in tmp_path.glob("*.data") if attempt == 0 else []:
+            path.write_bytes(body("b"))
+    assert len(downloads) == expected
+    assert cache._has("a") == (limit == THREE_FILES)
+
+
+def test_the_work_of_an_insert_does_not_grow_with_the_entries(tmp_path, monkeypatch):
+    calls, lstat = [], os.lstat
+    monkeypatch.setattr(os, "lstat", lambda *a, **k: calls.append(1) or lstat(*a, **k))
+    work = []
+    for entries in (50, 1000):
+        cache = FileCache(tmp_path / str(entries), entries * 150)
+        for number in range(4 * entries):
+            if number == entries:
+                calls.clear()
+            cache._load(f"{number:04}", lambda: b"x", 1)
+            cache._get(f"{max(number - 5, 0):04}")
+        work.append(len(calls) / entries)
+    assert work[1] < 1.5 * work[0]
+
+
+@pytest.mark.parametrize("lost", ["xla-data-queue*", "xla-data-cache.json", "*.data", "xd-*"])
+def test_files_deleted_by_hand_do_not_cost_the_cache_its_room(tmp_path, lost):
+    cache = FileCache(tmp_path, THREE_FILES)
+    fill(cache, "abc")
+    for path in tmp_path.glob(lost):
+        path.unlink()
+    with fetch(cache, "d"), fetch(cache, "e"), fetch(cache, "f"):
+        assert on_disk(tmp_path) <= THREE_FILES
 
 
 def test_only_our_own_files_are_touched_whatever_an_object_is_called(tmp_path):
@@ -253,35 +327,28 @@ def test_only_our_own_files_are_touched_whatever_an_object_is_called(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["cache", "outside"]
 
 
-def test_without_a_forecast_the_longest_unused_goes_and_gives_up_its_disk_space(tmp_path):
+def test_what_is_unused_goes_first_and_gives_up_its_disk_space(tmp_path):
     cache = FileCache(tmp_path, THREE_FILES)
-    fill(cache, "ac")
-    with fetch(cache, "b") as pin:
-        os.utime(pin.path.replace(".data", ".note"), (1, 1))
-    with open(pin.path, "rb") as lingering:
+    fill(cache, "abc")
+    path = cache._lookup("b").path
+    os.utime(path.replace(".data", ".note"), (1, 1))
+    time.sleep(0.02)  # File times advance in ticks.
+    assert cache._has("a")
+    with open(path, "rb") as lingering:
         fill(cache, "d")
         assert lingering.read() == b""
     assert held(tmp_path) == "acd"
 
 
-def test_eviction_follows_the_forecasts_of_all_live_processes(tmp_path):
-    cache = FileCache(tmp_path, THREE_FILES)
-    fill(cache, "abc")
-    ours = Forecast(cache)
-    ours.update({"a": 50, "b": 20, "c": 30, "d": 10})
-
-    def other(pause):
-        theirs = Forecast(cache)
-        theirs.update({"a": 1})
-        pause()
-
-    with killed_at_the_end(other):
-        with pytest.raises(CacheFullError):
-            fetch(cache, "e", due=40)
-        fetch(cache, "d", due=10).release()
-        assert held(tmp_path) == "abd"
-    fill(cache, "e")
-    assert held(tmp_path) == "bde"
+def test_a_stored_queue_is_followed_without_a_scan(tmp_path, monkeypatch):
+    folder = shutil.copytree(Path(__file__).parents[1] / "frozen/file-cache-queue", tmp_path / "c")
+    for note in folder.glob("*.note"):
+        os.utime(note, (1, 1))
+    cache = FileCache(folder, 500)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", None)
+        cache._load("e", lambda: b"eeee", 4)
+    assert [cache._get(key) for key in "abcde"] == [None, None, b"cccc", b"dddd", b"eeee"]
 
 
 def test_a_forked_worker_does_not_keep_its_dead_parents_locks(tmp_path):

@@ -1,4 +1,4 @@
-"""Local copies of remote or compressed files, shared by the processes of a host."""
+"""Local copies of remote or compressed blocks and files, shared by the processes of a host."""
 
 import contextlib
 import errno
@@ -7,6 +7,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +15,26 @@ import google_crc32c
 import platformdirs
 
 from xla_data._errors import StorageError, UsageError
+from xla_data._parallel import cancellation
 from xla_data._storage.cache_space import (
+    NO_LIMIT,
     CacheFullError,
+    Disk,
     Space,
-    check_format,
     entry_name,
     open_space,
+    read_ledger,
 )
 from xla_data._storage.files import PathLike, StoredFile, normalize, redact
 from xla_data._storage.locks import LockedFile
 from xla_data._storage.sizes import parse_size
-from xla_data._storage.store import ChecksumError
+from xla_data._storage.store import ChecksumError, with_second_try
 from xla_data._timing import count
 
 # Far above any download's own deadline: a holder this quiet has been stopped.
 _STUCK_SECONDS = 600.0
+_DISK_CHECK_SECONDS = 1.0
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
 def cache_root() -> Path:
@@ -54,7 +60,7 @@ def _boot() -> str:
 
 
 def _note(key: str, size: int, crc32c: int) -> bytes:
-    """Always of one length for a key, so that its room can be booked beforehand."""
+    """Always of one length for a key, so that its room can be reserved beforehand."""
     fields = {"key": key, "size": size, "crc32c": crc32c, "boot": _boot()}
     return json.dumps(fields).ljust(len(json.dumps(key)) + 80).encode()
 
@@ -95,24 +101,30 @@ class Pin:
 
 
 class FileCache:
-    """A folder of local copies of remote or compressed shards, never larger than `limit`.
+    """A folder of local copies of remote or compressed data, never larger than `limit`.
 
-    Every process of a host may use the same folder, and each file is then downloaded once.
-    `limit` is a number of bytes, or text such as "200GB" or "1.5TiB".
+    All datasets and processes of a host may use the same folder. They then share its limit, and
+    download each block once. `limit` is a number of bytes, text such as "200GB" or "1.5TiB", or
+    "auto", with which the cache takes no more of its disk than it leaves free.
     """
 
-    def __init__(self, path: PathLike, limit: int | str = "200GB") -> None:
+    def __init__(self, path: PathLike, limit: int | str = "auto") -> None:
         self._path = normalize(path)
         if not self._path.startswith("/"):
             raise UsageError(f"A FileCache needs a local folder, not {redact(self._path)}.")
-        self._limit = parse_size(limit, "limit")
-        self._format_checked = self._swept = False
+        self._limit = NO_LIMIT if limit == "auto" else min(parse_size(limit, "limit"), NO_LIMIT)
+        self._swept = False
+        self._checked_at = 0.0
 
     def __repr__(self) -> str:
-        return f"FileCache({self._path!r}, limit={self._limit})"
+        limit = "auto" if self._limit == NO_LIMIT else self._limit
+        return f"FileCache({self._path!r}, limit={limit!r})"
+
+    def __reduce__(self) -> tuple[type["FileCache"], tuple[str, int]]:
+        return type(self), (self._path, self._limit)
 
     def _file(self, name: str, kind: str) -> str:
-        return os.path.join(self._path, f"{name}.{kind}")
+        return f"{self._path}/{name}.{kind}"
 
     @contextlib.contextmanager
     def _disk(self) -> Iterator[None]:
@@ -121,7 +133,7 @@ class FileCache:
         except StorageError:
             raise
         except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            full = error.errno in (*_NO_SPACE, errno.EFBIG)
             raise (CacheFullError if full else StorageError)(
                 f"Cannot use the cache at {self._path}: {error.strerror}. Free some space or fix "
                 "the folder, or name another with FileCache(path) or XLA_DATA_CACHE."
@@ -130,21 +142,91 @@ class FileCache:
     @contextlib.contextmanager
     def _space(self) -> Iterator[Space]:
         with self._disk(), open_space(self._path, self._limit) as space:
-            yield space
+            try:
+                yield space
+            except OSError as error:
+                # A quota, or a lack of inodes, does not show in the disk's free space.
+                if error.errno in _NO_SPACE:
+                    space.evict(space.used // 2)
+                raise
+
+    def _capacity(self) -> int:
+        """The bytes that it may hold now, given its limit and its disk."""
+        folder = next(
+            each for each in (self._path, *Path(self._path).parents) if os.path.exists(each)
+        )
+        with self._disk():
+            return Disk.of(str(folder)).capacity(
+                self._limit, read_ledger(self._path).get("used", 0)
+            )
 
     def _sweep_once(self) -> None:
-        """Frees what killed downloads had booked, which else would wait until room runs out."""
         swept, self._swept = self._swept, True
-        with contextlib.suppress(OSError, StorageError):  # A read will report that, if it matters.
-            if not swept and any(name.endswith(".part") for name in os.listdir(self._path)):
+        with contextlib.suppress(StorageError):  # A read will report that, if it matters.
+            if not swept and read_ledger(self._path):
                 with self._space() as space:
-                    space.sweep()
+                    space.remove_abandoned()
+
+    def _check_folder(self) -> None:
+        """Refuses a newer format. Gives space back if others have filled the disk meanwhile."""
+        if abs(time.time() - self._checked_at) < _DISK_CHECK_SECONDS:
+            return
+        exists = read_ledger(self._path)
+        self._checked_at = time.time()
+        with contextlib.suppress(OSError, StorageError):  # Reading needs no right to write.
+            if exists and (disk := Disk.of(self._path)).free < disk.reserve:
+                with self._space() as space:
+                    space.evict(disk.capacity(self._limit, space.used))
+
+    def _has(self, key: str) -> bool:
+        """Whether there is a copy under `key`. Asking counts as a use."""
+        self._check_folder()
+        name = entry_name(key)
+        self._touch(name)
+        return os.path.exists(self._file(name, "data"))
+
+    def _touch(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._file(name, "note"))
+
+    def _get(self, key: str) -> bytes | None:
+        """The bytes under `key`, if they are here and match their checksum."""
+        self._check_folder()
+        name = entry_name(key)
+        with self._disk():
+            if (file := self._open(name)) is None:
+                return None
+            with file, open(file.fd, "rb", buffering=0, closefd=False) as stream:
+                data, note = stream.readall(), self._read_note(name)
+                found = (len(data), google_crc32c.value(data))
+                if note is None or (note["size"], note["crc32c"]) != found:
+                    self._drop(name, file)
+                    return None
+        self._touch(name)
+        count("file_hits")
+        return data
+
+    def _load(self, key: str, download: Callable[[], bytes], size: int | None = None) -> bytes:
+        """The bytes under `key`, or else those of `download()`, which are kept if there is room."""
+        fresh: bytes | None = None
+
+        def chunks() -> list[bytes]:
+            nonlocal fresh
+            fresh = download()
+            return [fresh]
+
+        while (cached := self._get(key)) is None:
+            try:
+                self._fetch(key, chunks, size).release()
+            except CacheFullError:
+                return with_second_try(download) if fresh is None else fresh
+            if fresh is not None:
+                return fresh
+        return cached
 
     def _lookup(self, key: str) -> Pin | None:
         """The copy under `key`, if it is here now."""
-        if not self._format_checked:
-            check_format(self._path)
-            self._format_checked = True
+        self._check_folder()
         pin = self._pin(entry_name(key))
         if pin is not None:
             count("file_hits")
@@ -176,16 +258,17 @@ class FileCache:
 
     def _drop(self, name: str, file: LockedFile) -> bool:
         """Removes a bad copy, unless it was evicted, and perhaps replaced, since we opened it."""
-        with file, self._space():
-            if not os.fstat(file.fd).st_nlink:
-                return False
-            for kind in ("data", "note"):
-                Path(self._file(name, kind)).unlink(missing_ok=True)
-            return True
+        with file:
+            # An evictor holds the folder's lock and never waits for ours, so this cannot deadlock.
+            with self._space() as space:
+                if present := os.fstat(file.fd).st_nlink > 0:
+                    space.unlink(space.entry(name))
+            return present
 
     def _read_note(self, name: str) -> dict[str, Any] | None:
         try:
-            note = json.loads(Path(self._file(name, "note")).read_bytes())
+            with open(self._file(name, "note"), "rb", buffering=0) as stream:
+                note = json.loads(stream.readall())
             return {field: note[field] for field in ("key", "size", "crc32c", "boot")}
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
@@ -198,13 +281,16 @@ class FileCache:
         rebooted = note["boot"] != _boot()
         if (verify or rebooted) and _checksum(file.fd) != note["crc32c"]:
             return False
-        with contextlib.suppress(OSError):
-            if rebooted:
-                with open(self._file(name, "note"), "r+b") as stream:
-                    stream.write(_note(note["key"], note["size"], note["crc32c"]))
-            elif not verify:
-                os.utime(self._file(name, "note"))
+        if rebooted:
+            with contextlib.suppress(OSError):
+                self._rewrite_note(name, note["key"], note["size"], note["crc32c"])
+        elif not verify:
+            self._touch(name)
         return True
+
+    def _rewrite_note(self, name: str, key: str, size: int, crc32c: int) -> None:
+        with open(self._file(name, "note"), "r+b", buffering=0) as stream:
+            stream.write(_note(key, size, crc32c))
 
     def _fetch(
         self,
@@ -216,75 +302,68 @@ class FileCache:
     ) -> Pin:
         """The copy under `key`, made from `make_chunks()` unless a process has it or is making it.
 
-        Raises CacheFullError, without waiting, where there is no room. A prefetch gives `due`, on
-        the scale of `Forecast`, and then displaces only files that are needed later than that.
+        Raises CacheFullError, without waiting, where there is no room.
         """
         name, pause = entry_name(key), 0.001
         while True:
             if pin := self._lookup(key):
                 return pin
-            if part := self._claim(name, key, size, due):
+            if not self._is_downloading(name, key) and (part := self._claim(name, key, size)):
                 break
             # Waiting on its lock would be simpler, but flock has no timeout for a stuck holder.
-            time.sleep(pause)
+            if cancellation().wait(pause):
+                raise CancelledError
             pause = min(2 * pause, 0.02)
         count("file_misses")
         try:
             try:
-                return self._fill(name, key, part, make_chunks(), size, due)
+                return self._fill(name, key, part, make_chunks(), size)
             except ChecksumError:
-                return self._fill(name, key, part, make_chunks(), size, due)
+                return self._fill(name, key, part, make_chunks(), size)
         except BaseException:
-            with contextlib.suppress(StorageError), self._space():
-                for kind in ("part", "note"):
-                    Path(self._file(name, kind)).unlink(missing_ok=True)
-            part.close()
+            with contextlib.suppress(StorageError):
+                self._drop(name, part)
             raise
 
-    def _claim(self, name: str, key: str, size: int | None, due: float | None) -> LockedFile | None:
-        """The locked `.part` file with its room booked, or None if another has come first."""
+    def _is_downloading(self, name: str, key: str) -> bool:
         path = self._file(name, "part")
-        with self._space() as space, contextlib.ExitStack() as undo:
-            if os.path.exists(self._file(name, "data")):
+        with (
+            self._disk(),
+            contextlib.suppress(FileNotFoundError),
+            LockedFile(path, os.O_RDONLY) as part,
+        ):
+            if part.lock(wait=False):
+                return False
+            if time.time() - os.fstat(part.fd).st_mtime > _STUCK_SECONDS:
+                raise StorageError(
+                    f"Another process began to cache {key.partition('#')[0]} but has written "
+                    f"nothing for {_STUCK_SECONDS:.0f} s. Resume or end the process that has "
+                    f"{path} open."
+                )
+            return True
+        return False
+
+    def _claim(self, name: str, key: str, size: int | None) -> LockedFile | None:
+        """The locked `.part` file with its room reserved, or None if another has come first."""
+        with self._space() as space:
+            entry = space.entry(name)
+            if entry.kind == "data" or (entry.bytes and not space.remove(entry)):
                 return None
-            part = undo.enter_context(LockedFile(path))
-            if not part.lock(wait=False):
-                if time.time() - os.fstat(part.fd).st_mtime > _STUCK_SECONDS:
-                    raise StorageError(
-                        f"Another process began to cache {key.partition('#')[0]} but has written "
-                        f"nothing for {_STUCK_SECONDS:.0f} s. Resume or end the process that has "
-                        f"{path} open."
-                    )
-                return None
-            undo.callback(os.unlink, path)
-            os.ftruncate(part.fd, 0)
-            note = _note(key, 0, 0)
-            space.reserve((size or 0) + len(note), key.partition("#")[0], due)
-            os.ftruncate(part.fd, size or 0)
-            Path(self._file(name, "note")).write_bytes(note)
-            undo.pop_all()
-            return part
+            return space.add(name, _note(key, 0, 0), size or 0, key.partition("#")[0])
 
     def _fill(
-        self,
-        name: str,
-        key: str,
-        part: LockedFile,
-        chunks: Iterable[bytes],
-        size: int | None,
-        due: float | None,
+        self, name: str, key: str, part: LockedFile, chunks: Iterable[bytes], size: int | None
     ) -> Pin:
         what = key.partition("#")[0]
-        booked = os.fstat(part.fd).st_size
+        reserved = os.fstat(part.fd).st_size
         written = crc32c = 0
         try:
             for chunk in chunks:
                 end = written + len(chunk)
-                if end > booked:
+                if end > reserved:
                     with self._space() as space:
-                        space.reserve(end - booked, what, due)
-                        os.ftruncate(part.fd, end)
-                    booked = end
+                        space.resize(part, end, what)
+                    reserved = end
                 crc32c = google_crc32c.extend(crc32c, bytes(chunk))
                 with self._disk():
                     while written < end:
@@ -293,11 +372,11 @@ class FileCache:
             getattr(chunks, "close", lambda: None)()
         if size is not None and written != size:
             raise StorageError(f"{what} gave {written} bytes, not {size}. List it again.")
-        with self._space():
-            os.ftruncate(part.fd, written)
-            Path(self._file(name, "note")).write_bytes(_note(key, written, crc32c))
-            # Changing a lock is not atomic, but nobody evicts while we hold the books.
-            part.lock(shared=True)
+        if written < reserved:
+            with self._space() as space:
+                space.resize(part, written, what)
+        with self._disk():
+            self._rewrite_note(name, key, written, crc32c)
             os.rename(self._file(name, "part"), self._file(name, "data"))
         return Pin(self._file(name, "data"), part)
 
