@@ -1,12 +1,23 @@
 """Chooses the order of a dataset from its layout and the loader's arguments."""
 
-from xla_data._order.lanes import LaneOrder, choose_lanes
+from collections.abc import Callable
+
+from xla_data._order import released
+from xla_data._order.blocks import BlockOrder, uses_blocks
 from xla_data._order.layout import BlockLayout
-from xla_data._order.order import Order, OrderRequest
+from xla_data._order.order import Indices, Order, OrderRequest
 
 
-def choose_order(layout: BlockLayout | None, request: OrderRequest) -> Order | None:
-    """The block order, or None for the plain one: as stored, or shuffled as a whole."""
-    if layout is None or layout.stored is not None or not request.shuffle or not len(layout):
-        return None
-    return LaneOrder(layout.counts, request, *choose_lanes(request.batch_size, 1024))
+def choose_order(
+    request: OrderRequest, layout: BlockLayout | None, shard_counts: Callable[[], Indices]
+) -> Order | None:
+    """The order that a restored state followed, or else the block order for remote data.
+
+    None stands for the plain order: as stored, or shuffled as a whole. `shard_counts` gives the
+    samples in each file, for the states of release 0.1.
+    """
+    if request.shuffle and request.saved and request.saved.get("kind") == released.LANES:
+        return released.lanes(shard_counts(), request)
+    return (
+        BlockOrder(layout, request) if layout is not None and uses_blocks(request, layout) else None
+    )

@@ -3,23 +3,23 @@
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from xla_data._order.order import Indices
+Table = TypeVar("Table")
 
 # A lookahead reads into the next epoch while the loader is still in this one.
 _KEPT = 3
 
 
-class RecentEpochs:
+class RecentEpochs(Generic[Table]):
     def __init__(self) -> None:
-        self._tables: dict[int, Indices] = {}
+        self._tables: dict[int, Table] = {}
         self._locks: dict[int, threading.Lock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RecentEpochs, ()
 
-    def get(self, epoch: int, build: Callable[[], Indices]) -> Indices:
+    def get(self, epoch: int, build: Callable[[], Table]) -> Table:
         if (table := self._tables.get(epoch)) is not None:
             return table
         # One lock for each process, since a fork may copy one that is held.

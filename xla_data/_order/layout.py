@@ -1,7 +1,7 @@
 """Which samples are fetched together: all that an order needs to know about storage."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,6 +33,8 @@ class BlockLayout:
     """Bytes that each block takes in the cache."""
     stored: Indices | None = None
     """The index of the sample at each place in storage order, if that is not the place itself."""
+    local: bool = False
+    """Whether any order is cheap. The blocks then serve only to resume a remote copy's state."""
 
     def __len__(self) -> int:
         return int(self.counts.sum())
@@ -55,7 +57,7 @@ class BlockLayout:
             indices = np.arange(start, indices.stop, step)
         blocks = self.blocks_of(indices)
         stored = np.argsort(blocks, kind="stable") if (blocks[1:] < blocks[:-1]).any() else None
-        return BlockLayout(np.bincount(blocks, minlength=len(self.counts)), self.sizes, stored)
+        return replace(self, counts=np.bincount(blocks, minlength=len(self.counts)), stored=stored)
 
     def select_ascending(self, count_below: Callable[[Indices], Indices]) -> "BlockLayout":
         """As `select`, for distinct indices in rising order that are too many to list.
@@ -64,13 +66,13 @@ class BlockLayout:
         """
         if self.stored is not None:
             return self.select(np.flatnonzero(np.diff(count_below(np.arange(len(self) + 1)))))
-        return BlockLayout(np.diff(count_below(edges_of(self.counts))), self.sizes)
+        return replace(self, counts=np.diff(count_below(edges_of(self.counts))))
 
 
 def concatenate(
     layouts: Sequence[BlockLayout | None], lengths: Sequence[int]
 ) -> BlockLayout | None:
-    """The layout of datasets laid end to end. None, as in `layouts`, where any order is cheap."""
+    """The layout of datasets laid end to end. A dataset that has no files has None."""
     if all(layout is None for layout in layouts):
         return None
     parts = [
@@ -87,10 +89,12 @@ def concatenate(
             ]
         )
     counts = np.concatenate([part.counts for part in parts])
-    return BlockLayout(counts, np.concatenate([part.sizes for part in parts]), stored)
+    sizes = np.concatenate([part.sizes for part in parts])
+    return BlockLayout(counts, sizes, stored, all(part.local for part in parts))
 
 
 def _free_layout(length: int) -> BlockLayout:
     """Small blocks that cost nothing to hold, for samples that are at hand."""
     count = min(max(length, 1), _WANTED_BLOCKS)
-    return BlockLayout(np.diff(length * np.arange(count + 1) // count), np.zeros(count, np.int64))
+    counts = np.diff(length * np.arange(count + 1) // count)
+    return BlockLayout(counts, np.zeros(count, np.int64), local=True)

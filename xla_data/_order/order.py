@@ -24,6 +24,14 @@ class OrderRequest:
     pad_last: bool = False
     saved: dict[str, Any] | None = None
     """The `settings()` of a state that is being restored, to be followed where possible."""
+    resumed_at: tuple[int, int] = (0, 0)
+    """The epoch and step of that state."""
+    aliases: bool = False
+    """Whether `take` may give indices beyond the length, which only the same dataset can read.
+
+    A mixture names the samples of its partial passes so. Whoever looks indices up in a table of
+    its own turns this off.
+    """
     whole_shards: bool = False
     """For a caller that lays its own samples out by shard, and so gains nothing from slices."""
 

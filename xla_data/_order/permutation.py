@@ -19,6 +19,7 @@ _ROUNDS = 6
 _TABLES_UP_TO = 16384  # A grid this wide has 2 MB of tables; beyond it, shifts are hashed anew.
 _SORTED_UP_TO = 4096  # A network mixes a small grid unevenly, so there we sort hashes instead.
 _GOLDEN = 0x9E3779B97F4A7C15
+_MULTIPLIERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53
 
 
 def derive_seed(*key: int) -> int:
@@ -46,9 +47,28 @@ def permute(positions: Indices, length: int, *key: int) -> Indices:
     return cells.reshape(positions.shape)
 
 
+def permute_each(values: Indices, lengths: Indices, keys: NDArray[np.uint64]) -> Indices:
+    """As `permute`, where each value has a length and a random key of its own."""
+    widths = np.sqrt(lengths).astype(np.int64)
+    heights = (lengths + widths - 1) // widths
+    moving, fixed = (part.view(np.uint64) for part in np.divmod(values, widths))
+    size, other = heights.view(np.uint64), widths.view(np.uint64)
+    for number in range(4):
+        noise = (fixed + keys) * np.uint64(_MULTIPLIERS[number])
+        noise ^= noise >> np.uint64(29)
+        noise *= np.uint64(_GOLDEN)
+        moving += (noise >> np.uint64(32)) * size >> np.uint64(32)
+        # The difference wraps round to a huge number unless the sum has reached the size.
+        moving, fixed, size, other = fixed, np.minimum(moving, moving - size), other, size
+    cells = moving.view(np.int64) * widths + fixed.view(np.int64)
+    if (outside := np.flatnonzero(cells >= lengths)).size:
+        cells[outside] = permute_each(cells[outside], lengths[outside], keys[outside])
+    return cells
+
+
 @lru_cache(maxsize=32)
 def _whole_shuffle(length: int, seed: int) -> Indices:
-    return np.argsort(_hash(np.arange(length), seed), kind="stable")
+    return np.argsort(random_words(np.arange(length), seed), kind="stable")
 
 
 def _network(cells: Indices, length: int, seed: int) -> Indices:
@@ -85,11 +105,11 @@ def _modulo(values: Indices, size: int) -> Indices:
 
 
 def _shifts(values: Indices, seed: int, size: int) -> Indices:
-    high = _hash(values, seed) >> np.uint64(32)
+    high = random_words(values, seed) >> np.uint64(32)
     return (high * np.uint64(size) >> np.uint64(32)).view(np.int64)
 
 
-def _hash(values: Indices, seed: int) -> NDArray[np.uint64]:
+def random_words(values: Indices, seed: int) -> NDArray[np.uint64]:
     """The SplitMix64 sequence that starts at `seed`, at each of `values`."""
     bits = values.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(seed)
     bits ^= bits >> np.uint64(30)
