@@ -169,7 +169,7 @@ def test_a_newer_cache_is_refused_and_left_alone(tmp_path, source):
 
 def test_a_newer_state_is_refused(bucket):
     with pytest.raises(xd.XlaDataError, match=NEWER):
-        recipes.LOADERS["plan"](None).load_state_dict({**STATES["plan"]["state"], "version": 2})
+        recipes.LOADERS["plan"](None).load_state_dict({**STATES["plan"]["state"], "version": 99})
 
 
 def test_a_newer_checkpoint_is_refused(tmp_path):

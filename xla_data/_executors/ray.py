@@ -6,7 +6,6 @@ takes the same turns as a local worker process would.
 """
 
 import io
-import itertools
 import os
 import pickle
 import socket
@@ -31,7 +30,6 @@ class RayExecutor:
         self._pure = job.stateless
         cpus = max(self._function.cpus(), 1)
         self.workers = workers or (cpus if self._pure else min(cpus, _MOST_ACTORS_UNASKED))
-        self._turns = itertools.cycle(range(self.workers))
         self._calls: weakref.WeakSet[Call[bytes]] = weakref.WeakSet()
         if not self._pure:
             self._function.dedicate(self.workers, restart=job.restartable)
@@ -41,7 +39,7 @@ class RayExecutor:
         return self._function.cpus()
 
     def submit(self, task: Task) -> "_Pending":
-        number = next(self._turns) if task.worker is None else task.worker
+        number = task.step % self.workers if task.worker is None else task.worker
         call = self._function.submit((task, number, self.workers), None if self._pure else number)
         self._calls.add(call)
         return _Pending(call, self._function)
