@@ -12,10 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import xla_data as xd
+from tests.support import gcs
 from tests.support.framed import flipped, framed, numbered
 from tests.support.fresh import run_python
-from xla_data._formats.tfrecord.stream.shares import Part, deal
-from xla_data._ops.dataset import RngKey, StreamRequest
+from xla_data._formats.tfrecord.stream.shares import Part, share_of
+from xla_data._ops.rng import RngKey
+from xla_data._ops.stream import StreamRequest
 from xla_data._storage.store import Storage
 
 FEATURES = {"x": xd.Int64()}
@@ -56,7 +58,7 @@ def flat(batches):
 
 
 def stream_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "xla_data-stream"]
+    return [thread for thread in threading.enumerate() if thread.name == "xla_data-io"]
 
 
 @given(st.integers(0, 9), st.integers(1, 7), st.integers(1, 5))
@@ -64,11 +66,11 @@ def test_shares_are_equal_and_cover_each_record_once(files, ranks, workers):
     records = np.arange(ranks * workers * 2)
     seen = np.zeros((files, len(records)), int)
     for rank in range(ranks):
-        share = deal([Part(file) for file in range(files)], rank, ranks)
+        share = share_of([Part(file) for file in range(files)], rank, ranks)
         assert sum(part.owns(records).sum() for part in share) * ranks == seen.size
-        assert sum(bool(part.sieves) for part in share) <= 2
+        assert sum(bool(part.strides) for part in share) <= 2
         for worker in range(workers):
-            for part in deal(share, worker, workers):
+            for part in share_of(share, worker, workers):
                 seen[part.file] += part.owns(records)
     assert (seen == 1).all()
 
@@ -180,13 +182,105 @@ def test_steps_per_epoch_with_pad_last_masks_rather_than_repeats(tmp_path):
         groups(stream, rank=1, world_size=4)
 
 
-def test_ranks_that_may_fall_out_of_step_are_warned(folder):
-    with pytest.warns(UserWarning, match="unequal numbers of steps"):
-        groups(xd.TFRecordStream(folder), world_size=2)
-    with pytest.warns(UserWarning, match=r"need xla_data\.DataLoader"):
-        list(xd.TFRecordStream(folder, rank=0, world_size=2, steps_per_epoch=3))
+def sharded(stream, rank, world_size=4, **options):
+    options = {"shuffle": True, "seed": 3, "rank": rank, "world_size": world_size, **options}
+    return xd.DataLoader(stream, global_batch_size=8, **options)
+
+
+def test_ranks_take_equal_steps_by_default(folder):
+    stream = xd.TFRecordStream(folder, FEATURES)
+    ranks = [[b["x"].tolist() for b in sharded(stream, rank, drop_last=True)] for rank in range(4)]
+    assert [len(batches) for batches in ranks] == [len(ALL) // 8] * 4
+    assert len(set(flat(flat(ranks)))) == len(ALL) // 8 * 8
+
+
+def test_a_default_stream_resumes_on_another_world_size(folder):
+    stream = xd.TFRecordStream(folder, FEATURES)
+    one = sharded(stream, 0, 1, drop_last=True)
+    batches = iter(one)
+    next(batches)
+    ranks = [sharded(stream, rank, 2, drop_last=True) for rank in range(2)]
+    for loader in ranks:
+        loader.load_state_dict(one.state_dict())
+    steps = [flat(batch["x"].tolist() for batch in step) for step in zip(*ranks, strict=True)]
+    assert steps == [batch["x"].tolist() for batch in batches]
+
+
+def test_ranks_that_could_fall_out_of_step_are_refused(folder):
     with pytest.raises(xd.XlaDataError, match="drop_last=True or pad_last=True"):
-        groups(xd.TFRecordStream(folder, split="records"), world_size=2)
+        next(iter(sharded(xd.TFRecordStream(folder), 0)))
+    with pytest.raises(xd.XlaDataError, match=r"only under xla_data\.DataLoader"):
+        iter(xd.TFRecordStream(folder, rank=0, world_size=2, steps_per_epoch=3))
+
+
+def noisy(folder, **options):
+    stream = xd.TFRecordStream(folder, FEATURES, shuffle=True, **options)
+    return stream.map(lambda sample, rng: (sample["x"], rng.random()), random=True)
+
+
+def pairs(loader):
+    return [(int(x), float(noise)) for batch in loader for x, noise in zip(*batch, strict=True)]
+
+
+def assert_renewed(first, second):
+    assert sorted(x for x, _ in first) == sorted(x for x, _ in second) == ALL
+    assert [x for x, _ in first] != [x for x, _ in second]
+    assert not set(first) & set(second)
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize(
+    "workers", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+)
+def test_torchs_loader_gets_a_new_shuffle_and_new_numbers_in_each_epoch(folder, seed, workers):
+    loader = torch.utils.data.DataLoader(noisy(folder, seed=seed), 8, **workers)
+    assert_renewed(pairs(loader), pairs(loader))
+
+
+def test_ranks_that_are_seeded_apart_still_divide_the_records(folder):
+    loaders = [
+        torch.utils.data.DataLoader(noisy(folder, rank=rank, world_size=2), 8) for rank in range(2)
+    ]
+    assert_renewed(flat(map(pairs, loaders)), flat(map(pairs, loaders)))
+
+
+def test_set_epoch_reaches_persistent_workers(folder):
+    stream = noisy(folder)
+    loader = torch.utils.data.DataLoader(stream, 8, num_workers=2, persistent_workers=True)
+    epochs = []
+    for epoch in (0, 1, 0):
+        stream.set_epoch(epoch)
+        epochs.append(pairs(loader))
+    assert_renewed(epochs[0], epochs[1])
+    assert epochs[0] == epochs[2]
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_a_misspelt_feature_is_an_error(folder, executor):
+    stream = xd.TFRecordStream(folder, {"xx": xd.Int64((None,))})
+    with pytest.raises(xd.XlaDataError, match=r"'xx' is missing.*'x'"):
+        list(xd.DataLoader(stream, 4, executor=executor))
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_file_overwritten_mid_run_delivers_no_new_record(tmp_path, remote):
+    with gcs.server() as server:
+
+        def put(number, first):
+            data = framed(map(numbered, range(first, first + 8)))
+            if remote:
+                server.put(f"part-{number}", data)
+            else:
+                (tmp_path / f"part-{number}").write_bytes(data)
+
+        for number in range(8):
+            put(number, 8 * number)
+        samples = iter(xd.TFRecordStream("gs://bucket/part-*" if remote else tmp_path, FEATURES))
+        seen = [next(samples)]
+        put(7, 100)
+        with pytest.raises(xd.XlaDataError, match="part-7"):
+            seen.extend(samples)
+    assert values(seen) == list(range(len(seen)))
 
 
 @pytest.mark.parametrize(
@@ -388,10 +482,9 @@ def large(tmp_path_factory):
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_breaking_early_leaves_no_thread(large, shuffle):
-    before = set(stream_threads())
     samples = iter(xd.TFRecordStream(large, FEATURES, shuffle=shuffle, shuffle_buffer=32))
     next(samples)
-    started = set(stream_threads()) - before
+    started = stream_threads()
     assert started
     del samples
     for thread in started:

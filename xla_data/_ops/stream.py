@@ -1,19 +1,23 @@
 """Samples without an index: what a stream promises to the loader, and `map` over one."""
 
 import functools
+import operator
 import pickle
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch.utils.data
 
 from xla_data._ops.error_context import describe
-from xla_data._ops.rng import RngKey
+from xla_data._ops.rng import RngKey, SharedEpoch, current_rng_key, fresh_rng_key
 from xla_data._ops.transform import Rows, Transform
 from xla_data._order.order import Indices
+from xla_data._order.permutation import derive_seed
 
 
 @dataclass(frozen=True)
@@ -58,10 +62,32 @@ class Group(Protocol):
 Groups = Generator[Group, None, None]
 
 
+_passes_in_epoch: ContextVar[Counter[int] | None] = ContextVar("stream_passes", default=None)
+
+
+@contextmanager
+def counting_passes(passes: Counter[int]) -> Iterator[None]:
+    """Lets a stream that a wrapper repeats within one epoch tell its passes apart."""
+    token = _passes_in_epoch.set(passes)
+    try:
+        yield
+    finally:
+        _passes_in_epoch.reset(token)
+
+
 class Stream(torch.utils.data.IterableDataset[Any], ABC):
     """Samples without an index. The loader draws groups in order and parses them in parallel."""
 
     _is_random = False
+    """Whether a sample depends on the `RngKey`."""
+    _shuffle = False
+    """Whether it shuffles without a loader's asking."""
+    _seed: int | None = None
+    _steps: int | None = None
+    """Batches in an epoch, if that is known."""
+
+    __epoch: SharedEpoch | None = None
+    __passes = 0
 
     @property
     def _runs_python(self) -> bool:
@@ -72,8 +98,8 @@ class Stream(torch.utils.data.IterableDataset[Any], ABC):
         """Closing the generator stops all that it started."""
 
     @abstractmethod
-    def _iterated_groups(self) -> Groups:
-        """The same for plain iteration, where no loader makes a request."""
+    def _iterated_groups(self, rng_key: RngKey, variant: int) -> Groups:
+        """The same for plain iteration. Each `variant` of a key has its own random numbers."""
 
     @abstractmethod
     def _identity(self) -> dict[str, Any]:
@@ -83,15 +109,41 @@ class Stream(torch.utils.data.IterableDataset[Any], ABC):
         """As `Dataset._content_digest`."""
         return None
 
-    @abstractmethod
     def set_epoch(self, epoch: int) -> None:
-        """As `Dataset.set_epoch`."""
+        """Fixes the shuffle and random numbers of plain iteration, or of another library's loader.
+
+        Without it they are new in every pass. `xla_data.DataLoader` needs no such call.
+        """
+        if self.__epoch is None:
+            self.__epoch = SharedEpoch()
+        self.__epoch.set(operator.index(epoch))
+
+    @property
+    def _epoch_key(self) -> RngKey | None:
+        return None if self.__epoch is None else self.__epoch.key
 
     def __iter__(self) -> Iterator[Any]:
         """This rank's samples; in a worker of torch's `DataLoader`, that worker's share of them."""
-        with closing(self._iterated_groups()) as groups:
-            for group in groups:
-                yield from group.samples()
+        if key := current_rng_key():
+            passes = _passes_in_epoch.get()
+            passes = Counter() if passes is None else passes
+            variant = passes[id(self)]
+            passes[id(self)] += 1
+        elif key := self._epoch_key:
+            variant = 0
+        else:
+            key, variant = RngKey(), self._fresh_variant()
+        return _samples_of(self._iterated_groups(key, variant))
+
+    def _fresh_variant(self) -> int:
+        earlier, self.__passes = self.__passes, self.__passes + 1
+        if (worker := torch.utils.data.get_worker_info()) is not None:
+            # Workers must agree. They share a base seed, which is new in each epoch unless they
+            # persist, and then their count of passes goes up.
+            return derive_seed(worker.seed - worker.id, earlier)
+        if self._seed is None and (self._shuffle or self._is_random):
+            return fresh_rng_key().seed
+        return earlier
 
     def map(
         self, fn: Callable[..., Any], *, random: bool = False, batched: bool = False
@@ -100,10 +152,14 @@ class Stream(torch.utils.data.IterableDataset[Any], ABC):
         return MappedStream(self, fn, random=random, batched=batched)
 
 
+def _samples_of(groups: Groups) -> Iterator[Any]:
+    with closing(groups):
+        for group in groups:
+            yield from group.samples()
+
+
 class MappedStream(Stream):
     """`fn` of each sample of a stream. It runs wherever a group is parsed."""
-
-    _rng_key = RngKey()
 
     def __init__(
         self, source: Stream, fn: Callable[..., Any], *, random: bool, batched: bool
@@ -111,6 +167,7 @@ class MappedStream(Stream):
         self._source = source
         self._transform = Transform(fn, random, batched)
         self._is_random = source._is_random or random
+        self._shuffle, self._seed, self._steps = source._shuffle, source._seed, source._steps
         self._depth: int = (
             source._depth + source._transform.random
             if isinstance(source, MappedStream)
@@ -130,12 +187,16 @@ class MappedStream(Stream):
     def _content_digest(self) -> str | None:
         return self._source._content_digest()
 
-    def _iterated_groups(self) -> Groups:
-        return self._mapped(self._source._iterated_groups(), self._rng_key)
+    def _iterated_groups(self, rng_key: RngKey, variant: int) -> Groups:
+        groups = self._source._iterated_groups(rng_key, variant)
+        return self._mapped(groups, rng_key.derive(variant) if variant else rng_key)
 
     def set_epoch(self, epoch: int) -> None:
-        self._rng_key = RngKey(epoch=epoch)
         self._source.set_epoch(epoch)
+
+    @property
+    def _epoch_key(self) -> RngKey | None:
+        return self._source._epoch_key
 
     def _groups(self, request: StreamRequest) -> Groups:
         return self._mapped(self._source._groups(request), request.rng_key)

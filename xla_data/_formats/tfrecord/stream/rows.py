@@ -106,11 +106,18 @@ class RecordGroup:
     def _origin(self, row: int) -> str:
         return f"{self.rows.urls[self.rows.table[SLOT, row]]}, record {self.rows.record(row)}"
 
+    def check_names(self) -> None:
+        """Does the parser's one check of feature names, which would else travel to every worker."""
+        self._apply(self.parser._check_names)
+
     def _parse(self, parse: Callable[[_core.Selection], T]) -> T:
-        rows, table = self.rows, self.rows.table
-        count("bytes_read", rows.nbytes)
+        count("bytes_read", self.rows.nbytes)
         if self.skipped:
             count("skipped_records", self.skipped)
+        return self._apply(parse)
+
+    def _apply(self, parse: Callable[[_core.Selection], T]) -> T:
+        rows, table = self.rows, self.rows.table
         with stage("read"):
             selection = _core.Selection.of_buffers(
                 rows.buffers, table[SLOT], table[START], table[SIZE]

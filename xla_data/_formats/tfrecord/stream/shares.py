@@ -1,4 +1,4 @@
-"""Deals files out to readers, so that each record goes to exactly one of them."""
+"""Divides files among readers, so that each record goes to exactly one of them."""
 
 import math
 from collections.abc import Sequence
@@ -15,19 +15,19 @@ class Part:
     """A file, or a regular sample of its records."""
 
     file: int
-    sieves: tuple[tuple[int, int, int], ...] = ()
+    strides: tuple[tuple[int, int, int], ...] = ()
     """Each (period, start, stop) keeps that range out of every period of what the last one kept."""
 
     def owns(self, records: Indices) -> NDArray[np.bool_]:
         kept = np.ones(len(records), np.bool_)
-        for period, start, stop in self.sieves:
-            turn, place = np.divmod(records, period)
+        for period, start, stop in self.strides:
+            cycle, place = np.divmod(records, period)
             kept &= (start <= place) & (place < stop)
-            records = turn * (stop - start) + place - start
+            records = cycle * (stop - start) + place - start
         return kept
 
 
-def deal(parts: Sequence[Part], reader: int, readers: int) -> list[Part]:
+def share_of(parts: Sequence[Part], reader: int, readers: int) -> list[Part]:
     """One reader's equal share. Only its first and last part can be shared with a neighbour.
 
     parts     |    0    |    1    |    2    |
@@ -43,5 +43,5 @@ def deal(parts: Sequence[Part], reader: int, readers: int) -> list[Part]:
         part = parts[index]
         start, stop = max(low - index * period, 0), min(high - index * period, period)
         whole = stop - start == period
-        share.append(part if whole else Part(part.file, (*part.sieves, (period, start, stop))))
+        share.append(part if whole else Part(part.file, (*part.strides, (period, start, stop))))
     return share

@@ -2,7 +2,7 @@
 
 A buffer that is refilled record by record holds a few records of every shard that it has ever
 seen, so it cannot be restored without reading them all again. A window is restored from the
-position of the lanes when it began.
+position in the files when it began.
 """
 
 from collections.abc import Generator
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from xla_data._errors import UsageError
-from xla_data._formats.tfrecord.stream.lanes import Lanes
+from xla_data._formats.tfrecord.stream.interleave import Interleaver
 from xla_data._formats.tfrecord.stream.rows import Rows
 from xla_data._order.permutation import permute
 
@@ -31,7 +31,7 @@ class Window:
 
 
 def windows(
-    lanes: Lanes,
+    records: Interleaver,
     *,
     step: int,
     size: int | None,
@@ -41,32 +41,32 @@ def windows(
 ) -> Generator[Window, None, None]:
     """Windows of about `size` records, numbered from `first`, and shuffled if there is a `key`."""
     number = first
-    while endless or not lanes.finished:
-        before = lanes.cursor()
-        rows = _fill(lanes, step, size)
-        # Only the step that ends a lap mixes two, so no record repeats before all are seen.
+    while endless or not records.finished:
+        before = records.cursor()
+        rows = _fill(records, step, size)
+        # Repeats come after the shuffle, so that no record repeats before all are seen.
         missing = (-len(rows) % step if len(rows) else step) if endless else 0
         if key is not None and len(rows):
             rows = rows.take(permute(np.arange(len(rows)), len(rows), *key, number))
         if missing:
-            rows = Rows.join([rows, _from_next_laps(lanes, missing)])
-        yield Window(number, rows, lanes.report_damage(), before, lanes.cursor())
+            rows = Rows.join([rows, _from_next_passes(records, missing)])
+        yield Window(number, rows, records.report_damage(), before, records.cursor())
         number += 1
 
 
-def _fill(lanes: Lanes, step: int, size: int | None) -> Rows:
+def _fill(records: Interleaver, step: int, size: int | None) -> Rows:
     if size is not None:
-        return lanes.take(-(-size // step) * step)
-    probe = lanes.take(step)
+        return records.take(-(-size // step) * step)
+    probe = records.take(step)
     steps = min(_DEFAULT_BYTES // max(probe.nbytes, 1), _DEFAULT_RECORDS // step)
-    return Rows.join([probe, lanes.take(max(steps - 1, 0) * step)])
+    return Rows.join([probe, records.take(max(steps - 1, 0) * step)])
 
 
-def _from_next_laps(lanes: Lanes, wanted: int) -> Rows:
+def _from_next_passes(records: Interleaver, wanted: int) -> Rows:
     pieces = []
     while wanted:
-        lanes.rewind()
-        pieces.append(lanes.take(wanted))
+        records.rewind()
+        pieces.append(records.take(wanted))
         if not len(pieces[-1]):
             raise UsageError(
                 "This rank's share of the stream has no records, so it cannot fill "

@@ -1,5 +1,6 @@
 """Reads several parts at once, and draws their records in an order that timing cannot change."""
 
+import itertools
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -11,20 +12,20 @@ import numpy as np
 from xla_data._errors import XlaDataWarning
 from xla_data._formats.tfrecord.framing import Block, Damage, sift
 from xla_data._formats.tfrecord.reader import contents
-from xla_data._formats.tfrecord.stream.crew import Crew, Feed
+from xla_data._formats.tfrecord.stream.ahead import OneAhead
 from xla_data._formats.tfrecord.stream.rows import OFFSET, SIZE, Rows
 from xla_data._formats.tfrecord.stream.shares import Part
 from xla_data._native import _core
 from xla_data._storage.files import StoredFile
 from xla_data._storage.store import Storage
 
-_LANE_BYTES = 4 << 20
+_AHEAD_BYTES = 2 << 20
 _OPENED_AHEAD = 2
-"""Parts that are being read before a lane needs them, so that no batch waits for a first byte."""
+"""Parts that are being read before their turn, so that no batch waits for a first byte."""
 
 
 @dataclass(frozen=True)
-class Source:
+class RecordFiles:
     storage: Storage
     files: Sequence[StoredFile]
     skip_damage: bool
@@ -35,8 +36,8 @@ class Source:
             self.files[part.file],
             record=record,
             position=position,
-            # Parsing checks payloads anyway, but by then it is too late to leave a row out.
-            check_payloads=self.skip_damage,
+            # Parsing checks payloads anyway, but too late to skip a row or to download it again.
+            check_payloads=self.skip_damage or not self.files[part.file].is_local,
         )
         with closing(items):
             for item in _parsable(items) if self.skip_damage else items:
@@ -47,7 +48,7 @@ class Source:
                         yield item
                     continue
                 rows = Rows.of_block(item, part.file)
-                if part.sieves:
+                if part.strides:
                     rows = rows.take(np.flatnonzero(part.owns(np.arange(len(item)) + item.first)))
                     # A thin share would keep whole blocks alive in the shuffle window.
                     rows = rows.compacted() if 4 * len(rows) < len(item) else rows
@@ -60,9 +61,30 @@ def _parsable(items: Iterable[Block | Damage]) -> Iterator[Block | Damage]:
         yield from sift(item, _core.survey) if isinstance(item, Block) else [item]
 
 
-class _Lane:
-    def __init__(self, feed: Feed[Rows | Damage], index: int, record: int, position: int) -> None:
-        self._feed = feed
+def _in_runs(items: Generator[Rows | Damage, None, None]) -> Iterator[list[Rows | Damage]]:
+    """Lists worth reading ahead: a record that straddles two reads comes as an item of its own."""
+    run: list[Rows | Damage] = []
+    size = 0
+    with closing(items):
+        try:
+            for item in items:
+                run.append(item)
+                size += item.nbytes if isinstance(item, Rows) else 1024
+                if size >= _AHEAD_BYTES:
+                    yield run
+                    run, size = [], 0
+        except Exception:
+            yield run
+            raise
+    yield run
+
+
+class _OpenPart:
+    def __init__(
+        self, items: Generator[Rows | Damage, None, None], index: int, record: int, position: int
+    ) -> None:
+        self.runs = OneAhead(_in_runs(items))
+        self._items = itertools.chain.from_iterable(self.runs)
         self.index, self.record, self.position = index, record, position
         self.finished = False
         self._rows: Rows | None = None
@@ -71,7 +93,7 @@ class _Lane:
     def take(self, wanted: int, pieces: list[Rows], damage: list[Damage]) -> int:
         """Adds up to `wanted` rows to `pieces`, fewer only at the part's end. Returns how many."""
         left = wanted
-        self.settle(damage)
+        self.peek(damage)
         while left and not self.finished:
             if self._rows is None:
                 assert self._failure is not None
@@ -83,13 +105,13 @@ class _Lane:
             self.position = int(piece.table[OFFSET, -1] + piece.table[SIZE, -1])
             self._rows = rest if len(rest) else None
             # Looking one record on means that a saved position never names a finished part.
-            self.settle(damage)
+            self.peek(damage)
         return wanted - left
 
-    def settle(self, damage: list[Damage]) -> None:
+    def peek(self, damage: list[Damage]) -> None:
         while self._rows is None and self._failure is None and not self.finished:
             try:
-                item = next(self._feed, None)
+                item = next(self._items, None)
             except Exception as error:
                 self._failure = error  # The rows before it are sound, so it waits for its turn.
                 return
@@ -102,32 +124,35 @@ class _Lane:
                 self.record, self.position = item.record(0), int(item.table[OFFSET, 0])
 
 
-class Lanes:
+class Interleaver:
     """Draws evenly from `width` parts at a time; a finished one gives way to the next."""
 
     def __init__(
         self,
-        crew: Crew,
-        source: Source,
+        source: RecordFiles,
         parts: Sequence[Part],
         width: int,
         cursor: dict[str, Any] | None = None,
     ) -> None:
-        self._crew, self._source, self._parts, self._width = crew, source, parts, width
+        self._source, self._parts, self._width = source, parts, width
         self._next: int = cursor["next"] if cursor else 0
-        self._lanes = [self._open(*lane) for lane in cursor["lanes"]] if cursor else []
-        self._waiting: list[_Lane] = []
+        self._active = [self._open(*part) for part in cursor["lanes"]] if cursor else []
+        self._waiting: list[_OpenPart] = []
         self._damage: list[Damage] = []
         self._reported: set[str] = set()
         self._refill()
 
     @property
     def finished(self) -> bool:
-        return not self._lanes
+        return not self._active
 
     def cursor(self) -> dict[str, Any]:
-        lanes = [[lane.index, lane.record, lane.position] for lane in self._lanes]
-        return {"next": self._next, "lanes": lanes}
+        places = [[part.index, part.record, part.position] for part in self._active]
+        return {"next": self._next, "lanes": places}  # The stored format's word for open parts.
+
+    def close(self) -> None:
+        for part in self._active + self._waiting:
+            part.runs.close()
 
     def rewind(self) -> None:
         """Starts again, once finished."""
@@ -137,10 +162,10 @@ class Lanes:
     def take(self, wanted: int) -> Rows:
         """The next rows, fewer than `wanted` only at the end."""
         pieces: list[Rows] = []
-        while wanted and self._lanes:
-            each, extra = divmod(wanted, len(self._lanes))
-            for number, lane in enumerate(self._lanes[:wanted]):
-                wanted -= lane.take(each + (number < extra), pieces, self._damage)
+        while wanted and self._active:
+            each, extra = divmod(wanted, len(self._active))
+            for number, part in enumerate(self._active[:wanted]):
+                wanted -= part.take(each + (number < extra), pieces, self._damage)
             self._replace_finished()
         return Rows.join(pieces)
 
@@ -159,27 +184,22 @@ class Lanes:
         return len(damage)
 
     def _replace_finished(self) -> None:
-        while any(lane.finished for lane in self._lanes):
-            self._lanes = [lane for lane in self._lanes if not lane.finished]
+        while any(part.finished for part in self._active):
+            self._active = [part for part in self._active if not part.finished]
             self._refill()
             if self._source.skip_damage:
                 # Last files without a sound record would otherwise have no batch to count them.
-                for lane in self._lanes:
-                    lane.settle(self._damage)
+                for part in self._active:
+                    part.peek(self._damage)
 
     def _refill(self) -> None:
-        wanted = self._width - len(self._lanes) + _OPENED_AHEAD
+        wanted = self._width - len(self._active) + _OPENED_AHEAD
         stop = min(self._next + wanted, len(self._parts))
         self._waiting += [self._open(i) for i in range(self._next + len(self._waiting), stop)]
-        while self._waiting and len(self._lanes) < self._width:
-            self._lanes.append(self._waiting.pop(0))
+        while self._waiting and len(self._active) < self._width:
+            self._active.append(self._waiting.pop(0))
             self._next += 1
 
-    def _open(self, index: int, record: int = 0, position: int = 0) -> _Lane:
+    def _open(self, index: int, record: int = 0, position: int = 0) -> _OpenPart:
         items = self._source.read(self._parts[index], record, position)
-        return _Lane(Feed(self._crew, items, _weigh, _LANE_BYTES), index, record, position)
-
-
-def _weigh(item: Rows | Damage) -> int:
-    # Rows may keep up to four times their size alive; counting that would only slow the lanes.
-    return item.nbytes if isinstance(item, Rows) else 1024
+        return _OpenPart(items, index, record, position)

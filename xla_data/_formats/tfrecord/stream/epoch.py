@@ -1,9 +1,9 @@
-"""One reader's pass over a stream: its groups, and the position after each."""
+"""One reader's epoch of a stream: its groups, and the position after each."""
 
 import itertools
 import warnings
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,22 +11,22 @@ import numpy as np
 
 from xla_data._errors import UsageError, XlaDataWarning
 from xla_data._formats.tfrecord.parser import Parser
-from xla_data._formats.tfrecord.stream.crew import Crew, Feed
-from xla_data._formats.tfrecord.stream.lanes import Lanes, Source
+from xla_data._formats.tfrecord.stream.ahead import OneAhead
+from xla_data._formats.tfrecord.stream.interleave import Interleaver, RecordFiles
 from xla_data._formats.tfrecord.stream.rows import RecordGroup, Rows
-from xla_data._formats.tfrecord.stream.shares import Part, deal
+from xla_data._formats.tfrecord.stream.shares import Part, share_of
 from xla_data._formats.tfrecord.stream.windows import Window, windows
 from xla_data._order.permutation import permute
 from xla_data._timing import stage
 
 STATE_VERSION = 1
 
-_FILE_ORDER, _WINDOW_ORDER = 0, 1
+_FILE_ORDER, _WINDOW_ORDER, _SHARE_ORDER = range(3)
 
 
 @dataclass(frozen=True)
-class Pass:
-    source: Source
+class StreamEpoch:
+    source: RecordFiles
     parser: Parser
     seed: int
     epoch: int
@@ -42,6 +42,8 @@ class Pass:
     pad_last: bool = False
     worker: int = 0
     workers: int = 1
+    variant: int = 0
+    """Other than 0, it reorders this rank's share. Ranks need not agree on it; workers must."""
 
     def groups(self, state: dict[str, Any] | None = None) -> Generator[RecordGroup, None, None]:
         replayed = 0
@@ -57,8 +59,8 @@ class Pass:
                     stacklevel=1,
                 )
                 replayed, state = state["steps"], None
-        with closing(Crew()) as crew:
-            yield from itertools.islice(self._groups(crew, state), replayed, None)
+        with ExitStack() as readers:
+            yield from itertools.islice(self._groups(readers, state), replayed, None)
 
     @property
     def _reader(self) -> tuple[int, int]:
@@ -87,7 +89,10 @@ class Pass:
                 f"The stream's state has version {state.get('version')}, but this xla_data reads "
                 f"version {STATE_VERSION}. Upgrade xla_data."
             )
-        for name, now in self._settings().items():
+        settings = self._settings()
+        if settings["world_size"] == state["settings"]["world_size"] == 1:
+            del settings["split"]  # A single reader reads everything either way.
+        for name, now in settings.items():
             if state["settings"][name] != now:
                 raise UsageError(
                     f"The stream's state was saved with {name}={state['settings'][name]!r}, but "
@@ -101,23 +106,28 @@ class Pass:
             positions = np.arange(len(files))
             files = files[permute(positions, len(files), self.seed, self.epoch, _FILE_ORDER)]
         # Ranks first, so that they need not agree on a number of workers.
-        share = deal([Part(file) for file in files.tolist()], *self._reader)
-        return deal(share, self.worker, self.workers)
+        share = share_of([Part(file) for file in files.tolist()], *self._reader)
+        if self.shuffle and self.variant and share:
+            order = permute(np.arange(len(share)), len(share), self.variant, _SHARE_ORDER)
+            share = [share[index] for index in order]
+        return share_of(share, self.worker, self.workers)
 
-    def _windows(self, crew: Crew, state: dict[str, Any]) -> Iterator[Window]:
-        key = (self.seed, self.epoch, _WINDOW_ORDER, self._reader[0], self.worker)
+    def _windows(self, readers: ExitStack, state: dict[str, Any]) -> Iterator[Window]:
+        key = [self.seed, self.epoch, _WINDOW_ORDER, self._reader[0], self.worker]
+        key += [self.variant] if self.variant else []
+        records = Interleaver(self.source, self._parts(), self.interleave, state["cursor"])
         filled = windows(
-            Lanes(crew, self.source, self._parts(), self.interleave, state["cursor"]),
+            readers.enter_context(closing(records)),
             step=self._step,
             size=self.shuffle_buffer if self.shuffle else self._step,
-            key=key if self.shuffle else None,
+            key=tuple(key) if self.shuffle else None,
             first=state["window"],
             endless=self.steps is not None and not self.pad_last,
         )
-        # One window is filled while the last is used. Without a shuffle the lanes' lead is enough.
-        return Feed(crew, filled, lambda _: 1, 1) if self.shuffle else filled
+        # One window is filled while the last is used. Without a shuffle the files' lead is enough.
+        return readers.enter_context(closing(OneAhead(filled))) if self.shuffle else filled
 
-    def _groups(self, crew: Crew, state: dict[str, Any] | None) -> Iterator[RecordGroup]:
+    def _groups(self, readers: ExitStack, state: dict[str, Any] | None) -> Iterator[RecordGroup]:
         state = state or {
             "version": STATE_VERSION,
             "settings": self._settings(),
@@ -127,7 +137,7 @@ class Pass:
             "cursor": None,
             "taken": 0,
         }
-        drawn = self._rng_key(self._windows(crew, state), state["taken"])
+        drawn = self._steps(self._windows(readers, state), state["taken"])
         skipped = 0
         while self.steps is None or state["steps"] < self.steps:
             with stage("read"):
@@ -149,9 +159,9 @@ class Pass:
                     XlaDataWarning,
                     stacklevel=1,
                 )
-            yield from self._masked(crew, state, self.steps)
+            yield from self._masked(readers, state, self.steps)
 
-    def _rng_key(
+    def _steps(
         self, source: Iterator[Window], taken: int
     ) -> Iterator[tuple[Rows, dict[str, Any], int]]:
         """Each step's rows, the position after them, and the damage skipped before them."""
@@ -172,14 +182,19 @@ class Pass:
         size = len(own)
         if size < self.batch_size and self.pad_last:
             own = (own if size else rows).take(np.arange(self.batch_size) % (size or len(rows)))
-        return RecordGroup(own, self.parser, size, state, skipped if start == 0 else 0)
+        group = RecordGroup(own, self.parser, size, state, skipped if start == 0 else 0)
+        if self.parser._names_in_data is not None:
+            group.check_names()
+        return group
 
-    def _masked(self, crew: Crew, state: dict[str, Any], steps: int) -> Iterator[RecordGroup]:
+    def _masked(
+        self, readers: ExitStack, state: dict[str, Any], steps: int
+    ) -> Iterator[RecordGroup]:
         """Batches without a real row, which let this rank keep step with the others."""
         if state["steps"] >= steps:
             return
         parts = [Part(file) for file in range(len(self.source.files))]
-        filler = Lanes(crew, self.source, parts, 1).take(1)
+        filler = readers.enter_context(closing(Interleaver(self.source, parts, 1))).take(1)
         if not len(filler):
             return  # The stream is empty, so no rank takes a step.
         rows = filler.compacted().take(np.zeros(self.batch_size, np.int64))
