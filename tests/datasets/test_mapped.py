@@ -53,9 +53,10 @@ def test_random_numbers_depend_on_seed_epoch_and_sample_alone(source):
         loader.close()
 
 
-def test_plain_iteration_draws_what_a_loader_of_seed_0_does(source):
+def test_set_epoch_gives_plain_iteration_the_numbers_of_a_loader_of_seed_0(source):
     mapped = source.map(noisy, random=True)
     expected = noise(xd.DataLoader(mapped, 4, seed=0, num_workers=0))
+    mapped.set_epoch(0)
     assert {int(sample["x"]): sample["noise"] for sample in mapped} == expected
 
 
@@ -67,6 +68,8 @@ def test_two_random_maps_draw_different_numbers():
 
 def test_set_epoch_renews_the_numbers_seen_by_indexing():
     mapped = adopt([{}]).map(noisy, random=True)
+    assert mapped[0] != mapped[0]
+    mapped.set_epoch(0)
     before = mapped[0]
     assert mapped[0] == before
     mapped.set_epoch(1)

@@ -7,7 +7,7 @@ Datasets pickle small, survive a fork, and may be read from many threads at once
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from xla_data._ops.collate import collate
 from xla_data._ops.error_context import describe
 from xla_data._ops.lookahead import Lookahead, Upcoming, joined, translated
 from xla_data._ops.rng import RngKey
+from xla_data._order.choice import choose_order
 from xla_data._order.layout import BlockLayout
 from xla_data._order.order import Indices, Order, OrderRequest
 
@@ -34,6 +35,13 @@ class BaseDataset(ABC):
     def _batch(self, indices: Indices, rng_key: RngKey) -> Any:
         """The same samples, collated. Datasets override this to skip the per-sample objects."""
         return collate(self._samples(indices, rng_key))
+
+    def _joint_reader(self, others: Sequence["BaseDataset"]) -> Callable[[Indices], Any] | None:
+        """Reads batches of this dataset and `others` as one, where that beats merging theirs.
+
+        Its indices count through them all. It need not pickle, nor explain its errors.
+        """
+        return None
 
     @abstractmethod
     def _fingerprint(self) -> str:
@@ -98,7 +106,7 @@ class BaseDataset(ABC):
         return digests[0] if len(digests) == 1 else fingerprint(digests)
 
     def _layout(self) -> BlockLayout | None:
-        """The blocks in which the samples are stored, or None if any order is cheap to read."""
+        """The blocks in which the samples are stored, or None if there are no files."""
         parent = self._aligned_parent()
         return None if parent is None else parent._layout()
 
@@ -110,7 +118,9 @@ class BaseDataset(ABC):
     def _order(self, request: OrderRequest) -> Order | None:
         """An order that suits this dataset, or None for the loader's own."""
         parent = self._aligned_parent()
-        return None if parent is None else parent._order(request)
+        if parent is None:
+            return choose_order(request, self._layout(), self._shard_counts)
+        return parent._order(request)
 
     def _lookahead(self, upcoming: Upcoming) -> Lookahead | None:
         """Starts fetching ahead of an iterator, in the loader's process, where that helps."""

@@ -1,19 +1,34 @@
 """`Dataset`: the contract, with the indexing and the operations that users call."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch.utils.data
 
+from xla_data._arguments import EXECUTORS, ExecutorName, one_of, whole_number
 from xla_data._errors import UsageError
+from xla_data._fingerprint.keys import code_fingerprint
+from xla_data._ops.collate import collate
+from xla_data._ops.columns import as_batch, as_samples, check_rows
+from xla_data._ops.content import content_digest
 from xla_data._ops.contract import BaseDataset
+from xla_data._ops.error_context import add_note
+from xla_data._ops.filter import Predicate, kept_indices
+from xla_data._ops.index_maps import Listed, index_map_of
 from xla_data._ops.indices import checked_indices
 from xla_data._ops.lookahead import Lookahead, Upcoming
 from xla_data._ops.mapped import Mapped
 from xla_data._ops.rng import NO_EPOCH, RngKey, SharedEpoch, current_rng_key, fresh_rng_key
+from xla_data._ops.selected import Selected
+from xla_data._ops.split import RandomPart, part_sizes
 from xla_data._ops.stream import Group, Stream, StreamRequest
+from xla_data._ops.user_code import EpochSetter, read_batch
 from xla_data._order.order import Indices
+from xla_data._storage.files import PathLike
+from xla_data._storage.indexes import IndexStore
+from xla_data._storage.store import Storage
+from xla_data._timing import stage
 
 __all__ = [
     "Dataset",
@@ -29,19 +44,46 @@ __all__ = [
 
 
 class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
-    """Random access to samples, a batch at a time."""
+    """Random access to samples, a batch at a time.
+
+    For a dataset of your own, define `__len__` and `read`. There is no `__init__` to call.
+    """
 
     __epoch: SharedEpoch | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for name in ("__getitem__", "__getitems__"):
-            if not getattr(getattr(cls, name), "__module__", "").startswith("xla_data."):
+        unused = ["__getitem__", "__getitems__"]
+        if cls._samples is not Dataset._samples and _is_ours(cls._samples):
+            unused.append("read")
+        for name in unused:
+            if not _is_ours(getattr(cls, name)):
                 raise UsageError(
                     f"{cls.__name__} overrides {name}, which would be passed over, since "
-                    "xla_data reads whole batches. Change samples with dataset.map(fn), or hold "
-                    "the dataset in an attribute of your own class."
+                    "xla_data reads whole batches. Subclass xla_data.Dataset and define "
+                    "read(indices), or change samples with dataset.map(fn)."
                 )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(BaseDataset) and self._has_own_read():
+            raise UsageError(
+                f"{type(self).__name__} sets self.{name}, which xla_data.Dataset uses itself. "
+                "Give the attribute another name."
+            )
+        super().__setattr__(name, value)
+
+    def read(self, indices: Indices) -> Any:
+        """The samples at `indices`, as a dict of columns or a list, with one row for each.
+
+        An override gets a NumPy array of int64, in range and in any order, perhaps with repeats.
+        It may be called from several threads or processes at once.
+        """
+        checked = checked_indices(indices, len(self))
+        rng_key = self._key_for(checked)
+        if not self._runs_python and isinstance(batch := self._batch(checked, rng_key), Mapping):
+            return batch
+        samples = self._samples(checked, rng_key)
+        return collate(samples) if samples and isinstance(samples[0], Mapping) else samples
 
     def __getitem__(self, index: int) -> Any:
         return self.__getitems__([operator.index(index)])[0]
@@ -49,6 +91,75 @@ class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         checked = checked_indices(indices, len(self))
         return self._samples(checked, self._key_for(checked))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Fixes the random numbers seen by indexing or by another library's loader.
+
+        Without it they are fresh at every read. `xla_data.DataLoader` supplies its own seed and
+        epoch, and needs no such call.
+        """
+        # Not by assignment, which a frozen dataclass refuses.
+        vars(self).setdefault("_Dataset__epoch", SharedEpoch()).set(whole_number("epoch", epoch))
+
+    def map(
+        self, fn: Callable[..., Any], *, random: bool = False, batched: bool = False
+    ) -> "Dataset":
+        """A dataset of `fn(sample)`, or of `fn(sample, rng)` with `random=True`.
+
+        `rng` is a NumPy generator keyed by seed, epoch and index. With `batched=True`, `fn` takes
+        and returns a collated batch.
+        """
+        return MappedDataset(self, fn, random=random, batched=batched)
+
+    def select(self, indices: range | slice | Sequence[int] | Indices) -> "Dataset":
+        """The samples at `indices`, in that order. They may repeat, or count from the end."""
+        self._refuse_if_bucketed("The dataset", "select")
+        return SelectedDataset(self, index_map_of(indices, len(self)))
+
+    def split(self, fractions: Sequence[float], *, seed: int = 0) -> list["Dataset"]:
+        """Disjoint random parts that cover the dataset, each in the dataset's own order.
+
+        They depend on the length, `fractions` and `seed` alone, so every host gets the same.
+        """
+        self._refuse_if_bucketed("The dataset", "split")
+        sizes, seed = part_sizes(fractions, len(self)), whole_number("seed", seed)
+        return [SelectedDataset(self, RandomPart(sizes, seed, n)) for n in range(len(sizes))]
+
+    def filter(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        batched: bool = False,
+        executor: ExecutorName = "auto",
+        num_workers: int | None = None,
+        index_dir: PathLike | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Dataset":
+        """The samples for which `fn(sample)` is true. It is evaluated now, unless it was before.
+
+        Args:
+            batched: `fn` takes a collated batch, and returns a bool for each row.
+            executor: "process", which "auto" is too, "thread" or "ray".
+            num_workers: None is every core of the host or cluster, and 0 the calling thread.
+            index_dir: A folder, local or remote, in which the result is looked for and published.
+                Without it, the result stays in this host's cache folder.
+            storage_options: For `index_dir`.
+        """
+        if not callable(fn):
+            raise UsageError(f"filter() needs a function, not {fn!r:.80}.")
+        self._refuse_if_bucketed("The dataset", "filter")
+        one_of("executor", executor, EXECUTORS)
+        workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
+        store = IndexStore(Storage(storage_options), index_dir, "filters")
+        kept = kept_indices(Predicate(self, fn, batched), store, executor, workers)
+        return SelectedDataset(self, Listed(kept))
+
+    def _refuse_if_bucketed(self, name: str, operation: str) -> None:
+        if self._shapes_vary:
+            raise UsageError(
+                f"{name} is bucketed, and after {operation}() a batch would hold several lengths. "
+                f"Apply bucket() after {operation}()."
+            )
 
     def _key_for(self, indices: Indices) -> RngKey:
         """The key of a read that brings none: the loader's, `set_epoch`'s, or a fresh one."""
@@ -62,26 +173,62 @@ class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
     def _rng_key(self) -> RngKey:
         return self._key_for(checked_indices([], 0))
 
-    def set_epoch(self, epoch: int) -> None:
-        """Fixes the random numbers seen by indexing or by another library's loader.
+    # The contract, for a user's class that defines `read`.
 
-        Without it they are fresh at every read. `xla_data.DataLoader` supplies its own seed and
-        epoch, and needs no such call.
-        """
-        if self.__epoch is None:
-            self.__epoch = SharedEpoch()
-        self.__epoch.set(operator.index(epoch))
+    @classmethod
+    def _has_own_read(cls) -> bool:
+        return cls.read is not Dataset.read
 
-    def map(
-        self, fn: Callable[..., Any], *, random: bool = False, batched: bool = False
-    ) -> "Dataset":
-        """A dataset of `fn(sample)`, or of `fn(sample, rng)` with `random=True`.
+    @property
+    def _runs_python(self) -> bool:
+        return self._has_own_read() or super()._runs_python
 
-        `rng` is a NumPy generator keyed by seed, epoch and index. With `batched=True`, `fn` takes
-        and returns a collated batch.
-        """
-        return MappedDataset(self, fn, random=random, batched=batched)
+    def _user_objects(self) -> list[Any]:
+        return [self] if self._has_own_read() else super()._user_objects()
+
+    def _content_digest(self) -> str | None:
+        return content_digest(self) if self._has_own_read() else super()._content_digest()
+
+    def _fingerprint(self) -> str:
+        return code_fingerprint("dataset", len(self), self)
+
+    def _samples(self, indices: Indices, rng_key: RngKey) -> list[Any]:
+        return as_samples(self.__read(indices, rng_key), len(indices))
+
+    def _batch(self, indices: Indices, rng_key: RngKey) -> Any:
+        if type(self)._samples is not Dataset._samples:
+            return super()._batch(indices, rng_key)
+        return as_batch(self.__read(indices, rng_key))
+
+    def __read(self, indices: Indices, rng_key: RngKey) -> Any:
+        name = type(self).__name__
+        if not self._has_own_read():
+            raise UsageError(
+                f"{name} does not define read(indices). Define it to return a dict of columns or "
+                "a list of samples."
+            )
+        if not len(indices):
+            return []
+        setter, set_epoch = EpochSetter(), None
+        if not _is_ours(self.set_epoch):
+            setter, set_epoch = vars(self).setdefault("_Dataset__setter", setter), self.set_epoch
+        try:
+            with stage("read"), setter.reading(set_epoch, rng_key):
+                result = read_batch(lambda: self.read(indices.copy()), indices, rng_key)
+        except Exception as error:
+            add_note(error, f"Raised by {name}.read on samples {indices.tolist()!r:.200}.")
+            raise
+        check_rows(result, len(indices), f"{name}.read")
+        return result
+
+
+def _is_ours(method: Any) -> bool:
+    return getattr(method, "__module__", "").startswith("xla_data.")
 
 
 class MappedDataset(Mapped, Dataset):
+    pass
+
+
+class SelectedDataset(Selected, Dataset):
     pass

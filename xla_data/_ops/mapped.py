@@ -1,10 +1,10 @@
 """`map`, for datasets."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from xla_data._fingerprint.digest import fingerprint
+from xla_data._fingerprint.keys import code_fingerprint
 from xla_data._ops.contract import BaseDataset
 from xla_data._ops.error_context import name_sample
 from xla_data._ops.rng import RngKey
@@ -60,12 +60,9 @@ class Mapped(BaseDataset):
         )
 
     def _fingerprint(self) -> str:
-        return fingerprint("map", self._source._fingerprint(), self._transform_digest)
-
-    @functools.cached_property
-    def _transform_digest(self) -> str:
-        """Taken once, since a function may fill caches of its own as it runs."""
-        return fingerprint(self._transform.fn, self._transform.random, self._transform.batched)
+        transform = self._transform
+        code = code_fingerprint(transform.fn, transform.random, transform.batched)
+        return fingerprint("map", self._source._fingerprint(), code)
 
 
 MappedDataset = Mapped

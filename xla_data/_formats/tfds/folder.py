@@ -14,6 +14,7 @@ from xla_data._formats.tfds.splits import Shard, select, splits_of
 from xla_data._formats.tfrecord.dataset import TFRecordDataset
 from xla_data._formats.tfrecord.features import Features
 from xla_data._ops.dataset import Dataset
+from xla_data._ops.index_maps import Ranges
 from xla_data._storage.file_cache import FileCache
 from xla_data._storage.files import PathLike, StoredFile, join, redact
 from xla_data._storage.store import Storage
@@ -63,7 +64,7 @@ def from_tfds(
         return dataset
     firsts = dict(zip(shards, itertools.accumulate(counts, initial=0), strict=False))
     ranges = [(firsts[p.shard] + p.start, firsts[p.shard] + p.stop) for p in pieces]
-    return SlicedDataset(dataset, ranges)
+    return SlicedDataset(dataset, Ranges(ranges))
 
 
 def _find_version(storage: Storage, folder: str) -> str:

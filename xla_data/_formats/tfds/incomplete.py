@@ -4,7 +4,8 @@ from typing import Any, NoReturn
 
 from xla_data._errors import NotFoundError
 from xla_data._formats.tfrecord.dataset import TFRecordDataset
-from xla_data._ops.dataset import RngKey, Upcoming
+from xla_data._ops.lookahead import Upcoming
+from xla_data._ops.rng import RngKey
 from xla_data._order.order import Indices
 from xla_data._storage.files import StoredFile
 
