@@ -9,8 +9,8 @@ from typing import Any
 from xla_data._errors import UsageError
 
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_BOUND = r"(-?\d[\d_]*(?:\.\d+(?=%))?(?:%|shard)?)?"
-_TERM = re.compile(rf"([\w-]+)(?:\[{_BOUND}(:)?{_BOUND}\])?")
+_BOUND = r"(?:(-?[\d_.]+)(%|shard)?)?"
+_TERM = re.compile(rf"([\w-]+)(?:\[{_BOUND}(?:(:){_BOUND})?\])?")
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,11 @@ def select(splits: Mapping[str, list[Shard]], expression: str, url: str) -> list
     if not isinstance(expression, str):
         raise UsageError(f"split must be a string such as 'train', not {expression!r}.")
     pieces = []
-    for term in expression.replace(" ", "").split("+"):
+    for term in "".join(expression.split()).split("+"):
         match = _TERM.fullmatch(term)
         if match is None:
-            raise UsageError(
-                f"Cannot read the split {expression!r}. Write it like 'train', 'train[:80%]', "
-                "'train[100:200]' or 'train+test'."
-            )
-        name, first, colon, last = match.groups()
+            raise _unreadable(expression)
+        name, first, first_unit, colon, last, last_unit = match.groups()
         if name in splits:
             shards = splits[name]
         elif name == "all":
@@ -74,11 +71,17 @@ def select(splits: Mapping[str, list[Shard]], expression: str, url: str) -> list
                 f"{url} has no split {name!r}. Choose from: {', '.join(splits) or 'none'}."
             )
         edges = [0, *itertools.accumulate(shard.count for shard in shards)]
+        unit = first_unit or last_unit
+        try:
+            number = float if unit == "%" else int
+            bounds = [None if text is None else number(text) for text in (first, last)]
+        except ValueError:
+            raise _unreadable(expression) from None
         if "[" in term and not colon:
-            if not (first or "").endswith("shard") or first.startswith("-") or last:
+            if unit != "shard":
                 raise UsageError(f"The slice in {term!r} needs a colon, as in '{name}[:100]'.")
-            last = f"{int(first.removesuffix('shard')) + 1}shard"
-        start, stop = _bound(first, 0, edges, term), _bound(last, edges[-1], edges, term)
+            bounds[1] = int(first) + 1
+        start, stop = _records(bounds, unit, edges, term)
         for shard, edge in zip(shards, edges, strict=False):
             low, high = max(start - edge, 0), min(stop - edge, shard.count)
             if low < high:
@@ -88,19 +91,27 @@ def select(splits: Mapping[str, list[Shard]], expression: str, url: str) -> list
     return pieces
 
 
-def _bound(text: str | None, default: int, edges: list[int], term: str) -> int:
-    if text is None:
-        return default
-    total = edges[-1]
-    if text.endswith("shard"):
-        value, limit = int(text.removesuffix("shard")), len(edges) - 1
-    else:
-        value = round(float(text[:-1]) * total / 100) if text.endswith("%") else int(text)
-        limit = total
-    if abs(value) > limit:
+def _records(bounds: list[Any], unit: str | None, edges: list[int], term: str) -> tuple[int, int]:
+    """As in TensorFlow Datasets, where the first unit that is given counts for both bounds."""
+    total, shards = edges[-1], range(len(edges) - 1)
+    first, last = bounds
+    if unit == "shard":
+        # There, a last shard of 0 is the end, which makes "train[-1shard]" the last shard.
+        last = last + len(shards) if last is not None and last <= 0 else last
+        return edges[len(shards[: first or 0])], edges[len(shards[:last])]
+    if any(abs(bound or 0) > (100 if unit == "%" else total) for bound in bounds):
         raise UsageError(
             f"{term!r} reaches past its split, which has {total:,} records in "
-            f"{len(edges) - 1:,} shards. Narrow the slice."
+            f"{len(shards):,} shards. Narrow the slice."
         )
-    value += limit if value < 0 else 0
-    return edges[value] if text.endswith("shard") else value
+    if unit == "%":
+        first, last = (None if bound is None else round(bound * total / 100) for bound in bounds)
+    start, stop, _ = slice(first, last).indices(total)
+    return start, stop
+
+
+def _unreadable(expression: str) -> UsageError:
+    return UsageError(
+        f"Cannot read the split {expression!r}. Write it like 'train', 'train[:80%]', "
+        "'train[100:200]' or 'train+test'."
+    )
