@@ -156,3 +156,13 @@ def test_a_change_of_shape_warns_once_and_names_the_field():
 @pytest.mark.filterwarnings("error")
 def test_the_cpu_does_not_warn_of_shapes():
     assert len(list(Prefetcher(tagged(map(torch.zeros, [1, 2])), open_backend("cpu")))) == 2
+
+
+@pytest.mark.parametrize("ahead", [True, False])
+def test_has_next_takes_nothing_and_keeps_an_error_for_its_turn(ahead):
+    batches = Prefetcher(map(divmod, [6, 6, 6], [3, 0, 4]), open_backend("cpu"), ahead=ahead)
+    assert (batches.has_next(), batches.has_next(), next(batches)) == (True, True, (2, 0))
+    assert batches.has_next()
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert (next(batches), batches.has_next(), list(batches)) == ((1, 2), False, [])

@@ -1,4 +1,4 @@
-"""The prefetcher's thread, and the queue of uploaded batches that it keeps full."""
+"""The read-ahead queue: one thread that keeps a bounded number of items ready, in order."""
 
 import atexit
 import functools
@@ -7,88 +7,94 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, Generic, TypeVar
 
-from xla_data._devices.protocol import UPLOAD_THREAD, Backend
-from xla_data._devices.trees import flatten
-from xla_data._profiler import annotate
-from xla_data._timing import Span
+T = TypeVar("T")
 
 # Nothing can interrupt a foreign source, so closing waits only this long for its `next`.
 GRACE_SECONDS = 5.0
 
 
-class _Ready(NamedTuple):
-    batch: Any
-    tag: Any
-    nbytes: int
-    upload: Span
-    shape_change: str | None
+class Feed(Generic[T]):
+    """Reads `source` while fewer than `depth` items and fewer than `max_bytes` are waiting.
 
-
-class Feed:
-    """Holds no reference to its `Prefetcher`, so that dropping the prefetcher stops the thread."""
+    - Items are never None. The thread starts with `start()` or the first `wait()`.
+    - An error of the source stops the thread, and `take` raises it after the items before it.
+      The next `wait` reads on from the source.
+    - `stop()` and the interpreter's exit end the thread, which calls the source's `close`, if
+      any. `interrupt` is called first, to wake a source that is blocked.
+    """
 
     def __init__(
         self,
-        source: Iterator[tuple[Any, Any]],
-        backend: Backend,
+        source: Iterator[T],
         depth: int,
         max_bytes: int,
-        interrupt: Callable[[], None] | None,
+        size_of: Callable[[T], int],
+        interrupt: Callable[[], None] | None = None,
+        name: str = "xla_data-read-ahead",
     ) -> None:
-        self.ready: deque[_Ready] = deque()
+        self.ready: deque[tuple[T, int]] = deque()
         self.stopped = False
-        self.uploading_since: float | None = None
         self._thread: threading.Thread | None = None
-        self._source: Iterator[tuple[Any, Any]] | None = source
-        self._backend = backend
+        self._source: Iterator[T] | None = source
         self._depth = depth
         self._max_bytes = max_bytes
+        self._size_of = size_of
         self._interrupt = interrupt
+        self._name = name
         self._nbytes = 0
         self._running = False
         self._failure: BaseException | None = None
         self._changed = threading.Condition()
         self._pid = os.getpid()
         _feeds.add(self)
-        _stop_feeds_at_exit(type(backend))
+        stop_feeds_at_exit(Feed)
+
+    @property
+    def has_result(self) -> bool:
+        """Whether `take` would give an item or raise an error now."""
+        return bool(self.ready) or self._failure is not None
 
     def start(self) -> None:
         self._running = True
-        self._thread = threading.Thread(target=self._run, name=UPLOAD_THREAD, daemon=True)
+        self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
         self._thread.start()
 
-    def wait(self, timeout: float) -> bool:
-        """Waits for a batch, an error or the end. False if none came in time."""
+    def wait(self, timeout: float | None = None) -> bool:
+        """Waits for an item, an error or the end. False if none came in time."""
         with self._changed:
-            if self._source is not None and not (
-                self._running or self.ready or self._failure is not None or self.stopped
-            ):
+            if self._source is not None and not (self._running or self.has_result or self.stopped):
                 self.start()
             return self._changed.wait_for(
                 lambda: bool(self.ready) or self.stopped or not self._running, timeout
             )
 
-    def take(self) -> _Ready | None:
-        with self._changed:
-            if not self.ready:
-                return None
-            item = self.ready.popleft()
-            self._nbytes -= item.nbytes
-            self._changed.notify()
-            return item
+    def read_here(self) -> None:
+        """In place of `wait`, where no thread is wanted: reads one item on the caller's."""
+        try:
+            if not (self.has_result or self._read_one()):
+                self._close_source()
+        except Exception as error:
+            self._failure = error
 
-    def raise_failure(self) -> None:
+    def take(self) -> T | None:
+        """Call this after `wait`. None marks the end."""
+        with self._changed:
+            if self.ready:
+                item, nbytes = self.ready.popleft()
+                self._nbytes -= nbytes
+                self._changed.notify()
+                return item
         failure, self._failure = self._failure, None
-        if failure is not None:
-            self._join(None)
-            try:
-                raise failure
-            finally:
-                # The traceback holds this frame; a cycle would keep the source's workers alive.
-                del failure
+        if failure is None:
+            return None
+        self._join(None)
+        try:
+            raise failure
+        finally:
+            # The traceback holds this frame; a cycle would keep the source's workers alive.
+            del failure
 
     def stop(self, grace: float = GRACE_SECONDS) -> None:
         if self.stopped or os.getpid() != self._pid:
@@ -112,14 +118,14 @@ class Feed:
 
     def _run(self) -> None:
         try:
-            while self._has_room() and self.load_one():
+            while self._has_room() and self._read_one():
                 pass
             self._close_source()
         except BaseException as error:
             if not self.stopped:
                 self._failure = error
         with self._changed:
-            self.uploading_since, self._running = None, False
+            self._running = False
             stopped = self.stopped
             self._changed.notify_all()
         if stopped:
@@ -133,28 +139,15 @@ class Feed:
                 self._changed.wait()
         return not self.stopped
 
-    def load_one(self) -> bool:
-        """Reads and uploads one batch on this thread. False if there is none."""
-        pair = next(self._source, None) if self._source is not None else None
-        if pair is None or self.stopped:
+    def _read_one(self) -> bool:
+        item = next(self._source, None) if self._source is not None else None
+        if item is None:
             return False
-        batch, tag = pair
-        backend = self._backend
-        start = self.uploading_since = monotonic()
-        flat = flatten(batch)
-        change = backend.shapes.change_in(flat)
-        try:
-            with annotate("upload"):
-                batch = backend.upload(batch if backend.device is None else flat)
-        except StopIteration as error:
-            # From a DataWrapper's code, say. In the consumer it would pass for the epoch's end.
-            raise RuntimeError("Uploading a batch raised StopIteration") from error
-        self.uploading_since = None
-        item = _Ready(batch, tag, flat.nbytes, Span("upload", start, monotonic()), change)
+        nbytes = self._size_of(item)
         with self._changed:
             if not self.stopped:
-                self.ready.append(item)
-                self._nbytes += item.nbytes
+                self.ready.append((item, nbytes))
+                self._nbytes += nbytes
                 self._changed.notify()
         return True
 
@@ -164,12 +157,12 @@ class Feed:
             close()
 
 
-_feeds: "weakref.WeakSet[Feed]" = weakref.WeakSet()
+_feeds: "weakref.WeakSet[Feed[Any]]" = weakref.WeakSet()
 
 
 @functools.cache
-def _stop_feeds_at_exit(backend_type: type) -> None:
-    """Once for each kind of backend, so as to run before the exit handler of its runtime."""
+def stop_feeds_at_exit(kind: type) -> None:
+    """Registers once per `kind`. Handlers run last first, so ours precedes its runtime's."""
     atexit.register(_stop_feeds)
 
 

@@ -5,19 +5,72 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
+from operator import attrgetter
 from time import monotonic
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from xla_data._devices.feed import Feed
-from xla_data._devices.protocol import Backend
+from xla_data._devices.feed import Feed, stop_feeds_at_exit
+from xla_data._devices.protocol import UPLOAD_THREAD, Backend
 from xla_data._devices.stalls import stall_seconds, timeout_error
+from xla_data._devices.trees import flatten
 from xla_data._errors import UsageError, XlaDataWarning
+from xla_data._profiler import annotate
 from xla_data._timing import Span
 
 Tag = TypeVar("Tag")
 
 MAX_BYTES = 256 * 2**20
 _ABORT_JOIN_SECONDS = 0.5
+
+
+class _Uploaded(NamedTuple):
+    batch: Any
+    tag: Any
+    nbytes: int
+    span: Span
+    shape_change: str | None
+
+
+class _Uploader:
+    """Uploads each batch of a source. Not a generator, since it must go on after an error."""
+
+    def __init__(self, source: Iterator[tuple[Any, Any]], backend: Backend) -> None:
+        self.busy_since: float | None = None
+        self.cancelled = False
+        self._source = source
+        self._backend = backend
+
+    def __iter__(self) -> "_Uploader":
+        return self
+
+    def __next__(self) -> _Uploaded:
+        batch, tag = next(self._source)
+        if self.cancelled:
+            raise StopIteration
+        backend = self._backend
+        start = self.busy_since = monotonic()
+        try:
+            flat = flatten(batch)
+            change = backend.shapes.change_in(flat)
+            with annotate("upload"):
+                batch = backend.upload(batch if backend.device is None else flat)
+        except StopIteration as error:
+            # From a DataWrapper's code, say. In the consumer it would pass for the epoch's end.
+            raise RuntimeError("Uploading a batch raised StopIteration") from error
+        finally:
+            self.busy_since = None
+        return _Uploaded(batch, tag, flat.nbytes, Span("upload", start, monotonic()), change)
+
+    def cancel(self, interrupt: Callable[[], None] | None) -> None:
+        self.cancelled = True
+        if interrupt is not None:
+            interrupt()
+
+    def close(self) -> None:
+        source, self._source = self._source, iter(())
+        if close := getattr(source, "close", None):
+            close()
 
 
 class Prefetcher(Generic[Tag]):
@@ -63,7 +116,11 @@ class Prefetcher(Generic[Tag]):
         self._timeout = timeout or math.inf
         self._ahead = False
         self._interrupted = False
-        self._feed = feed = Feed(source, backend, depth, max_bytes, interrupt)
+        self._uploader = uploader = _Uploader(source, backend)
+        cancel = partial(uploader.cancel, interrupt)
+        feed = Feed(uploader, depth, max_bytes, attrgetter("nbytes"), cancel, UPLOAD_THREAD)
+        self._feed = feed
+        stop_feeds_at_exit(type(backend))
         weakref.finalize(self, feed.stop).atexit = False
         if ahead:
             self.read_ahead()
@@ -82,9 +139,17 @@ class Prefetcher(Generic[Tag]):
         try:
             return self._next_batch(end_steps)
         except KeyboardInterrupt:
-            self._interrupted = True
-            self._feed.stop(_ABORT_JOIN_SECONDS)
+            self._abort()
             raise
+
+    def has_next(self) -> bool:
+        """Waits until a batch or an error is ready, or the source has ended. It ends no step."""
+        try:
+            self._fill(monotonic())
+        except KeyboardInterrupt:
+            self._abort()
+            raise
+        return self._feed.has_result
 
     @property
     def waiting(self) -> int:
@@ -93,7 +158,7 @@ class Prefetcher(Generic[Tag]):
 
     def read_ahead(self) -> None:
         self._ahead = True
-        self._feed.start()
+        self._feed.wait(0)
 
     def close(self) -> None:
         self._feed.stop()
@@ -104,14 +169,10 @@ class Prefetcher(Generic[Tag]):
         if end_steps and self._batches_in_step >= self._batches_per_execution:
             self._end_step()
         asked = monotonic()
-        if not self._ahead:
-            feed.load_one()
-        elif not feed.ready:
-            self._wait(asked)
+        self._fill(asked)
         self.last_wait = monotonic() - asked
         item = feed.take()
         if item is None:
-            feed.raise_failure()
             self.exhausted = not feed.stopped
             feed.stop()
             if end_steps and self._batches_in_step:
@@ -122,8 +183,18 @@ class Prefetcher(Generic[Tag]):
             warnings.warn(item.shape_change, XlaDataWarning, stacklevel=4)
         backend.record_use(item.batch)
         self._batches_in_step += 1
-        self.last_upload = item.upload
+        self.last_upload = item.span
         return item.batch, item.tag
+
+    def _fill(self, asked: float) -> None:
+        if not self._ahead:
+            self._feed.read_here()
+        elif not self._feed.ready:
+            self._wait(asked)
+
+    def _abort(self) -> None:
+        self._interrupted = True
+        self._feed.stop(_ABORT_JOIN_SECONDS)
 
     def _end_step(self) -> None:
         self._batches_in_step = 0
@@ -133,7 +204,7 @@ class Prefetcher(Generic[Tag]):
         feed, warn_after, timeout = self._feed, self._stall_seconds, self._timeout
         uploading = 0.0
         while not feed.wait(min(warn_after, timeout, threading.TIMEOUT_MAX) - uploading):
-            since, now = feed.uploading_since, monotonic()
+            since, now = self._uploader.busy_since, monotonic()
             uploading = 0.0 if since is None else now - max(asked, since)
             if uploading >= timeout:
                 feed.stop(_ABORT_JOIN_SECONDS)
