@@ -45,11 +45,11 @@ def cancellation() -> threading.Event:
 class Task(Generic[_Result]):
     """One call, which a pool thread makes unless `result` or `cancel` comes first."""
 
-    def __init__(self, call: Callable[[], _Result], size: int) -> None:
+    def __init__(self, call: Callable[[], _Result], size: int, parent: "Task[Any] | None") -> None:
         self._call: Callable[[], _Result] | None = call
         self._size = size
         self._pool = _pool
-        self._parent = _current.get()
+        self._parent = parent
         self._children: set[Task[Any]] = set()
         self._cancelled, self._done = threading.Event(), threading.Event()
         self._value: _Result | None = None
@@ -57,6 +57,10 @@ class Task(Generic[_Result]):
 
     def done(self) -> bool:
         return self._done.is_set()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether the task has ended. Unlike `result`, this never runs it."""
+        return self._done.wait(seconds)
 
     def result(self) -> _Result:
         if not self.done() and self._pool is not _pool:
@@ -206,7 +210,7 @@ class _Pool:
             task.cancel()
         deadline = time.monotonic() + _EXIT_SECONDS
         for task in running:
-            task._done.wait(max(0.0, deadline - time.monotonic()))
+            task.wait(max(0.0, deadline - time.monotonic()))
 
 
 _pool = _Pool()
@@ -223,9 +227,14 @@ os.register_at_fork(after_in_child=_replace_pool)
 atexit.register(lambda: _pool.shut_down())
 
 
-def submit(fn: Callable[..., _Result], *args: Any, size: int = 0) -> Task[_Result]:
-    """Queues `fn(*args)`. It starts once the `size` bytes that it will hold fit the budget."""
-    task = Task(lambda: fn(*args), size)
+def submit(
+    fn: Callable[..., _Result], *args: Any, size: int = 0, detached: bool = False
+) -> Task[_Result]:
+    """Queues `fn(*args)`. It starts once the `size` bytes that it will hold fit the budget.
+
+    It is cancelled with the task that submits it, unless it is `detached`, as shared work must be.
+    """
+    task = Task(lambda: fn(*args), size, None if detached else _current.get())
     task._pool.add(task)
     return task
 
@@ -317,7 +326,7 @@ def in_parallel(
         for task in tasks:
             task.cancel()
         for task in tasks:
-            task._done.wait()
+            task.wait()
         raise
     if failures:
         raise failures[min(failures)]

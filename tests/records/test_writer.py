@@ -186,6 +186,7 @@ def test_a_writer_that_is_never_closed_says_so(tmp_path):
     with pytest.warns(UserWarning, match="never closed"):
         abandon()
     assert os.listdir(tmp_path) == []
+    xd.TFRecordWriter(tmp_path / "f").close()  # Or this process would exit with status 1.
 
 
 def test_an_unknown_compression_is_refused(tmp_path):

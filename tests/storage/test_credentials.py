@@ -20,7 +20,7 @@ from google.auth.exceptions import DefaultCredentialsError, RefreshError, Transp
 
 from tests.support import gcs
 from xla_data._errors import StorageError
-from xla_data._storage.gcs import transport
+from xla_data._storage import transport
 from xla_data._storage.store import Storage
 
 SECRET = "made-up-secret-0123456789"

@@ -12,7 +12,8 @@ import pytest
 from tests.support import gcs, gcs_server
 from xla_data import _parallel
 from xla_data._errors import StorageError, UsageError
-from xla_data._storage.gcs import transport, upload
+from xla_data._storage import transport
+from xla_data._storage.gcs import upload
 from xla_data._storage.seekable import open_seekable
 from xla_data._storage.store import Storage
 
@@ -167,7 +168,7 @@ def test_a_lasting_fault_ends_at_the_deadline(server, file, fault):
         Storage({"deadline": 0.4}).read(file)
 
 
-def test_back_off_grows_with_jitter_and_heeds_retry_after(server):
+def test_back_off_grows_with_jitter_and_heeds_retry_after(server, monkeypatch):
     pauses, state = [], random.getstate()
     failures = [transport.Transient("busy", 30.0), *[transport.Transient("busy")] * 6]
 
@@ -179,7 +180,8 @@ def test_back_off_grows_with_jitter_and_heeds_retry_after(server):
         if failures:
             raise failures.pop()
 
-    Storage({"deadline": 1000})._backend(URL)._transport.retry(URL, attempt, Clock())
+    monkeypatch.setattr(transport, "cancellation", Clock)
+    transport.Transport({}, 1000, 10).retry(URL, attempt)
     assert all(0.05 * 2**i <= pause < 0.1 * 2**i for i, pause in enumerate(pauses[:6]))
     assert pauses[6] == 30
     assert random.getstate() == state

@@ -9,7 +9,12 @@ from xla_data._errors import UsageError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*(://|::)")
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+# The fsspec file systems that open another URL, given after "::". Elsewhere it is part of a name.
+_CHAIN = re.compile(
+    r"(zip|tar|libarchive|gzip|bz2|xz|lz4|zstd|reference|dir)://.*?(?=::)"
+    r"|(zip|tar|(simple|file|block)cache|cached)(://.*?)?(?=::(/|.*://))"
+)
 _PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
 _SIGNATURE = re.compile(r"(https?://[^?]*)\?.*=.*")
 
@@ -30,6 +35,8 @@ class StoredFile:
     """The object has `Content-Encoding: gzip`, so its stored bytes are a gzip stream."""
     secret_url: str | None = field(default=None, compare=False, repr=False)
     """The URL as given, where that holds a password or a signature."""
+    sha256: str | None = field(default=None, compare=False, repr=False)
+    """Of the contents, where the Hugging Face Hub lists it."""
 
     @property
     def is_local(self) -> bool:
@@ -48,11 +55,24 @@ def normalize(path: PathLike) -> str:
     # pathlib.Path("gs://bucket") folds the two slashes into one.
     text = re.sub(r"^(gs|gcs)://?", "gs://", text)
     text = re.sub(r"^(file|local)://", "", text)
-    if _SCHEME.match(text):
+    if _SCHEME.match(text) or _CHAIN.match(text):
         return text
     text = os.path.expanduser(text)
     # abspath would fold "link/.." without following the link.
     return os.path.join(os.getcwd(), text) if ".." in text.split("/") else os.path.abspath(text)
+
+
+def split_chain(url: str) -> tuple[str, str]:
+    """("zip://a", "::b.zip") for a chain of fsspec URLs; for any other, itself and ""."""
+    match = _CHAIN.match(url)
+    # A cache has no paths of its own: "simplecache::s3://b/*" is a pattern in s3.
+    if match is None or "://" not in match[0]:
+        return url, ""
+    return match[0], url[match.end() :]
+
+
+def is_chain(url: str) -> bool:
+    return _CHAIN.match(url) is not None
 
 
 def is_local(url: PathLike) -> bool:

@@ -6,12 +6,11 @@ import functools
 import os
 import secrets
 import stat
-import threading
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from xla_data._errors import NotFoundError, StorageError
-from xla_data._storage.backend import changed
+from xla_data._storage.backend import Listing, changed
 from xla_data._storage.files import StoredFile
 
 
@@ -61,12 +60,10 @@ class LocalBackend:
             return None
         return StoredFile(url, status.st_size, str(status.st_mtime_ns), status.st_mtime)
 
-    def scan(self, folder: str, prefix: str, recursive: bool) -> tuple[list[StoredFile], list[str]]:
+    def scan(self, folder: str, prefix: str, recursive: bool) -> Listing:
         return self._scan(folder, prefix, recursive, frozenset())
 
-    def _scan(
-        self, folder: str, prefix: str, recursive: bool, above: frozenset[str]
-    ) -> tuple[list[StoredFile], list[str]]:
+    def _scan(self, folder: str, prefix: str, recursive: bool, above: frozenset[str]) -> Listing:
         try:
             with os.scandir(folder or "/") as scan:
                 entries = [entry for entry in scan if entry.name.startswith(prefix)]
@@ -87,11 +84,12 @@ class LocalBackend:
         if recursive:
             above |= {os.path.realpath(folder)}
             for inner in folders:
-                if os.path.realpath(inner) not in above:
+                # Only root may list the lost+found folder at the top of a disk.
+                if os.path.realpath(inner) not in above and not inner.endswith("/lost+found"):
                     files += self._scan(inner, "", True, above)[0]
         return files, folders
 
-    def read(self, file: StoredFile, start: int, stop: int, cancel: threading.Event) -> bytes:
+    def read(self, file: StoredFile, start: int, stop: int) -> bytes:
         try:
             with open(file.url, "rb", buffering=0) as stream:
                 stream.seek(start)

@@ -12,20 +12,10 @@ MAX_NAMES = 1_000_000
 _BRACES = re.compile(r"\{(\d+\.\.\d+|[^{}]*,[^{}]*)\}")
 _SHARDED = re.compile(r"(.*[^/])@(\d+)((?:\.[^/@]*)?)")
 _WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
-_SIDE_SUFFIXES = (
-    *(".index", ".idx", ".tfindex", ".xdindex", ".json", ".jsonl"),
-    *(".pbtxt", ".txt", ".md", ".yaml", ".yml"),
-    *(".crc", ".md5", ".sha256", ".lock", ".tmp", ".gstmp", ".done", ".success", "_$folder$"),
-)
-_SIDE_NAMES = {"readme", "license", "licence", "metadata", "success", "done", "commit_success"}
 
 
-def is_shard(name: str) -> bool:
-    """False for the hidden, marker, index and metadata files that lie beside shards."""
-    name = name.lower()
-    if name.startswith("_") and not re.search(r"\.tfrec|\.record|-of-\d", name):
-        return False
-    return not (name.startswith(".") or name.endswith(_SIDE_SUFFIXES) or name in _SIDE_NAMES)
+def is_expandable(pattern: str) -> bool:
+    return bool(_BRACES.search(pattern) or _SHARDED.fullmatch(pattern))
 
 
 def expand(pattern: str) -> list[str]:

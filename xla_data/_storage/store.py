@@ -1,21 +1,24 @@
-"""The one door to files, wherever they are."""
+"""Lists, reads and writes files, wherever they are."""
 
 import builtins
 import os
-from collections.abc import Callable, Generator, Mapping
-from contextlib import AbstractContextManager, closing
+import posixpath
+import re
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, suppress
 from typing import Any, BinaryIO, TypeVar
 
 import google_crc32c
 
 from xla_data._errors import CorruptRecordError, NotFoundError, StorageError, UsageError
-from xla_data._parallel import cancellation, read_ahead
-from xla_data._storage.backend import Backend, InflatedOnItsWay
-from xla_data._storage.files import PathLike, StoredFile, normalize, redact
-from xla_data._storage.foreign import FsspecBackend
+from xla_data._parallel import read_ahead
+from xla_data._storage.backend import AccessError, Backend, InflatedOnItsWay
+from xla_data._storage.data_files import RECORD_FILES, DataFiles
+from xla_data._storage.files import PathLike, StoredFile, is_chain, normalize, redact
+from xla_data._storage.globs import glob
 from xla_data._storage.inflate import InflateError, inflate
 from xla_data._storage.local import LocalBackend
-from xla_data._storage.resolve import Paths, glob, resolve
+from xla_data._storage.resolve import Paths, as_list, list_together, look_up, resolve
 from xla_data._timing import count
 
 _T = TypeVar("_T")
@@ -23,6 +26,8 @@ _T = TypeVar("_T")
 RANGE_BYTES = 4 << 20
 
 _LOCAL = LocalBackend()
+# Up to the last "//", "/./" or "/../" in the path of a bucket's URL.
+_UNTIDY = re.compile(r"(?!http)(\w+://[^/]+)((?:/.*)?/(?:\.{0,2}/|\.{1,2}$))")
 
 
 class ChecksumError(StorageError):
@@ -52,7 +57,7 @@ class Storage:
         self._options = dict(storage_options or {})
         self._deadline = self._seconds("deadline", 60.0)
         self._stall_timeout = self._seconds("stall_timeout", 10.0)
-        self._backends: dict[tuple[int, str | None], Backend] = {}
+        self._backends: dict[tuple[int, str, str], Backend] = {}
 
     def _seconds(self, name: str, default: float) -> float:
         value = self._options.pop(name, default)
@@ -66,27 +71,47 @@ class Storage:
     def _backend(self, url: str) -> Backend:
         if url.startswith("/"):
             return _LOCAL
-        on_gcs = url.startswith("gs://")
-        key = (os.getpid(), os.environ.get("STORAGE_EMULATOR_HOST", "") if on_gcs else None)
+        scheme = "" if is_chain(url) else url.partition("://")[0]
+        key = (os.getpid(), scheme, os.environ.get("STORAGE_EMULATOR_HOST", ""))
         if key not in self._backends:
-            backend: Backend
-            if on_gcs:
-                from xla_data._storage.gcs.objects import GcsBackend
+            # Imported late, so that local work does not pay for urllib3.
+            from xla_data._storage.foreign import FsspecBackend
+            from xla_data._storage.gcs.objects import GcsBackend
+            from xla_data._storage.web import HttpBackend, HubBackend
 
-                backend = GcsBackend(self._options, self._deadline, self._stall_timeout)
-            else:
-                backend = FsspecBackend(self._options)
-            self._backends.setdefault(key, backend)
+            kinds: dict[str, Callable[..., Backend]] = {"gs": GcsBackend, "hf": HubBackend}
+            # Any other option is one of aiohttp's, which only fsspec can pass on.
+            if self._options.keys() <= {"headers"}:
+                kinds |= {"http": HttpBackend, "https": HttpBackend}
+            kind = kinds.get(scheme, FsspecBackend)
+            self._backends.setdefault(key, kind(self._options, self._deadline, self._stall_timeout))
         return self._backends[key]
 
-    def resolve(self, paths: Paths) -> list[StoredFile]:
+    def _locate(self, path: PathLike) -> str:
+        """The URL, with "//", "." and ".." read as on a disk, unless objects are so named."""
+        url = normalize(path)
+        if "::" in url or not (match := _UNTIDY.match(url)):
+            return url
+        backend = self._backend(url)
+        with suppress(AccessError):
+            if backend.stat(url) or getattr(backend, "has_prefix", lambda _: False)(match[0]):
+                return url
+        inside = posixpath.normpath("/" + url[match.end(1) :].lstrip("/"))
+        return match[1] + inside + "/" * (url.endswith("/") and inside != "/")
+
+    def resolve(self, paths: Paths, data: DataFiles = RECORD_FILES) -> list[StoredFile]:
         """The shards that `paths` name, sorted. A path that names none is an error."""
-        return resolve(paths, self._backend)
+        return resolve([self._locate(path) for path in as_list(paths)], self._backend, data)
 
     def find(self, url: PathLike) -> StoredFile | None:
         """The file of exactly this name, if there is one."""
-        url = normalize(url)
+        url = self._locate(url)
         return self._backend(url).stat(url)
+
+    def find_all(self, urls: Sequence[str]) -> list[StoredFile | None]:
+        """`find` for each, by a listing where that is quicker and allowed."""
+        listed = list_together(urls, self._backend)
+        return look_up(lambda url: listed.get(url) or self.find(url), urls)
 
     def stat(self, url: PathLike) -> StoredFile:
         if file := self.find(url):
@@ -103,20 +128,20 @@ class Storage:
 
     def is_folder(self, url: PathLike) -> bool:
         """Whether there is anything under `url`."""
-        url = normalize(url)
+        url = self._locate(url)
         return any(self._backend(url).scan(url, "", False))
 
     def list(
         self, folder: PathLike, prefix: str = "", *, recursive: bool = False
     ) -> list[StoredFile]:
         """Every file in `folder`, shard or not, sorted; none where the folder is missing."""
-        folder = normalize(folder)
+        folder = self._locate(folder)
         files, _ = self._backend(folder).scan(folder, prefix, recursive)
         return sorted(files, key=lambda file: file.url)
 
     def glob(self, pattern: PathLike) -> tuple[builtins.list[StoredFile], builtins.list[str]]:
         """Every file that matches, shard or not, and the URLs of the folders that do."""
-        pattern = normalize(pattern)
+        pattern = self._locate(pattern)
         return glob(self._backend(pattern), pattern)
 
     def read(self, file: StoredFile, start: int = 0, stop: int | None = None) -> bytes:
@@ -131,17 +156,17 @@ class Storage:
             return b""
         backend = self._backend(file.url)
         if file.is_local:
-            return backend.read(file, start, stop, cancellation())
+            return backend.read(file, start, stop)
         count("bytes_downloaded", stop - start)
         if stop - start <= RANGE_BYTES:
-            return backend.read(file, start, stop, cancellation())
+            return backend.read(file, start, stop)
         return b"".join(self._ranges(file, start, stop))
 
     def _ranges(self, file: StoredFile, start: int, stop: int) -> Generator[bytes, None, None]:
         backend = self._backend(file.url)
 
         def read(first: int) -> bytes:
-            return backend.read(file, first, min(first + RANGE_BYTES, stop), cancellation())
+            return backend.read(file, first, min(first + RANGE_BYTES, stop))
 
         firsts = range(start, stop, RANGE_BYTES)
         return read_ahead(read, firsts, lambda first: min(RANGE_BYTES, stop - first))
@@ -156,7 +181,7 @@ class Storage:
         stop = file.size if stop is None else min(stop, file.size)
         if file.is_local:
             for first in range(start, stop, RANGE_BYTES):
-                yield _LOCAL.read(file, first, min(first + RANGE_BYTES, stop), cancellation())
+                yield _LOCAL.read(file, first, min(first + RANGE_BYTES, stop))
             return
         checked = file.crc32c is not None and (start, stop) == (0, file.size)
         crc32c = 0
@@ -185,7 +210,7 @@ class Storage:
                 count("bytes_downloaded", len(reply.contents))
                 yield reply.contents
             except InflateError:
-                raise StorageError(
+                raise ChecksumError(
                     f"{file.url} has Content-Encoding: gzip, but is not a whole gzip stream. "
                     "Upload it again, or clear that setting."
                 ) from None
@@ -195,16 +220,16 @@ class Storage:
 
         Missing folders are made. Do not close the file, and do not count on seeking in it.
         """
-        url = normalize(url)
+        url = self._locate(url)
         return self._backend(url).writer(url)
 
     def first_writer(self, url: PathLike) -> AbstractContextManager[BinaryIO]:
         """As `writer`, but on GCS it fails rather than replace an object, however new."""
-        url = normalize(url)
+        url = self._locate(url)
         backend = self._backend(url)
         return getattr(backend, "first_writer", backend.writer)(url)
 
     def remove(self, url: PathLike) -> None:
         """Deletes one file, if it is there."""
-        url = normalize(url)
+        url = self._locate(url)
         self._backend(url).remove(url)

@@ -1,8 +1,8 @@
 """Writes TFRecord files that appear whole or not at all."""
 
 import os
+import re
 import threading
-import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from types import TracebackType
@@ -10,21 +10,29 @@ from typing import Any
 
 from isal import isal_zlib
 
-from xla_data._errors import UsageError, XlaDataWarning
+from xla_data._errors import UsageError
 from xla_data._formats.tfrecord.compression import WINDOW_BITS
 from xla_data._formats.tfrecord.encoding import encode
 from xla_data._formats.tfrecord.framing import FRAMING_BYTES
 from xla_data._native import _core
+from xla_data._storage import unclosed
+from xla_data._storage.files import normalize, redact
 from xla_data._storage.store import Storage
 
 _FLUSH_BYTES = 1 << 20
+_ENDING = re.compile(r"\.(gz|gzip|zlib|zz|zst|zstd|bz2|xz|lz4)(-\d+-of-\d+)?$", re.IGNORECASE)
+_ENDINGS = {"gz": "gzip", "gzip": "gzip", "zlib": "zlib", "zz": "zlib"}
 
 
 class TFRecordWriter:
-    """Writes one file, local or remote. `compression` is None, "gzip" or "zlib", in any case.
+    """Writes one file, local or remote.
+
+    `compression` is "gzip" or "zlib", in any case. Without it, a name that ends in .gz or .zlib
+    is compressed so.
 
     The file appears when the `with` block ends or `close` is called. After an exception in the
-    block nothing appears, and an earlier file of that name stays as it was.
+    block nothing appears, and an earlier file of that name stays as it was. A program that never
+    closes a writer gets no file either, and exits with status 1.
     """
 
     _open = False
@@ -37,15 +45,16 @@ class TFRecordWriter:
         *,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        self._url = os.fspath(path)
-        self._deflater = _deflater(compression)
+        self._url = redact(normalize(path))
+        self._deflater = _deflater(compression or _compression_named(self._url))
         self._pending: list[bytes] = []
         self._pending_bytes = 0
         self._lock = threading.RLock()
         self._stack = ExitStack()
-        self._file = self._stack.enter_context(Storage(storage_options).writer(self._url))
+        self._file = self._stack.enter_context(Storage(storage_options).writer(path))
         self._pid = os.getpid()
         self._open = True
+        self._registration = unclosed.opened(self._url)
 
     def write(self, record: Mapping[str, Any] | bytes) -> None:
         """Adds bytes as they are, or a dict as an `Example`. A refused record writes nothing."""
@@ -81,7 +90,9 @@ class TFRecordWriter:
             if self._open:
                 self._flush(last=True)
                 self._open = False
+                unclosed.closed(self._registration)
                 self._stack.close()
+                unclosed.written(self._url)
 
     def __enter__(self) -> "TFRecordWriter":
         return self
@@ -95,10 +106,11 @@ class TFRecordWriter:
             self._discard(error)
 
     def __del__(self) -> None:
+        # Finishing the file here could publish half of one: an exception also drops a writer.
         if self._open and self._pid == os.getpid():
-            message = f"{self._url} was not written: its writer was never closed. Use `with`."
-            self._discard(UsageError(message))
-            warnings.warn(message, XlaDataWarning, stacklevel=1)
+            self._open = False
+            self._stack.__exit__(UsageError, UsageError("The writer was never closed."), None)
+            unclosed.dropped(self._registration)
 
     def _flush(self, last: bool) -> None:
         try:
@@ -117,11 +129,21 @@ class TFRecordWriter:
         with self._lock:
             if self._open:
                 self._open = False
+                unclosed.closed(self._registration)
                 self._stack.__exit__(type(error), error, error.__traceback__)
 
 
+def _compression_named(url: str) -> str | None:
+    if (match := _ENDING.search(url)) and match[1].lower() not in _ENDINGS:
+        raise UsageError(
+            f"Cannot write {url}: a TFRecord file cannot be compressed as .{match[1]}. End its "
+            "name with .gz, or drop the ending."
+        )
+    return _ENDINGS[match[1].lower()] if match else None
+
+
 def _deflater(compression: str | None) -> Any:
-    if compression is None or compression == "":
+    if compression is None:
         return None
     for kind, bits in WINDOW_BITS.items():
         if isinstance(compression, str) and compression.lower() == kind:

@@ -3,9 +3,7 @@
 import base64
 import contextlib
 import functools
-import io
 import re
-import threading
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any, BinaryIO, cast
@@ -14,10 +12,9 @@ from urllib.parse import quote
 from urllib3 import BaseHTTPResponse
 
 from xla_data._errors import StorageError, UsageError
-from xla_data._storage.backend import InflatedOnItsWay, changed
+from xla_data._storage.backend import InflatedOnItsWay, Listing, changed
 from xla_data._storage.files import StoredFile
-from xla_data._storage.gcs.access import Access
-from xla_data._storage.gcs.transport import Transient, Transport
+from xla_data._storage.gcs.transport import GcsTransport
 from xla_data._storage.gcs.upload import Upload
 
 _FIELDS = "name,size,generation,crc32c,contentEncoding,updated"
@@ -25,7 +22,7 @@ _FIELDS = "name,size,generation,crc32c,contentEncoding,updated"
 
 class GcsBackend:
     def __init__(self, options: Mapping[str, Any], deadline: float, stall_timeout: float) -> None:
-        self._transport = Transport(Access(options), deadline, stall_timeout)
+        self._transport = GcsTransport(options, deadline, stall_timeout)
 
     def _get(self, url: str, path: str, query: Mapping[str, str]) -> dict[str, Any] | None:
         def attempt() -> dict[str, Any] | None:
@@ -46,10 +43,15 @@ class GcsBackend:
         path = f"/storage/v1/b/{_split(url)[0]}/o"
         return self._get(url, path, {"maxResults": "1"}) is not None
 
-    def scan(self, folder: str, prefix: str, recursive: bool) -> tuple[list[StoredFile], list[str]]:
+    def has_prefix(self, url: str) -> bool:
+        bucket, name = _split(url)
+        page = self._get(url, f"/storage/v1/b/{bucket}/o", {"prefix": name, "maxResults": "1"})
+        return bool(page and page.get("items"))
+
+    def scan(self, folder: str, prefix: str, recursive: bool) -> Listing:
         bucket, name = _split(folder)
         query = {
-            "prefix": (name.rstrip("/") + "/" if name else "") + prefix,
+            "prefix": (name.removesuffix("/") + "/" if name else "") + prefix,
             "fields": f"nextPageToken,prefixes,items({_FIELDS})",
             **({} if recursive else {"delimiter": "/"}),
         }
@@ -67,20 +69,16 @@ class GcsBackend:
             raise StorageError(f"{folder} vanished in the middle of its listing. Try again.")
         return [], []
 
-    def read(self, file: StoredFile, start: int, stop: int, cancel: threading.Event) -> bytes:
-        # Sized once and handed over without a copy, so no piece outlives its turn in the CPU cache.
-        body = io.BytesIO(bytes(stop - start))
-        position = start
-
-        def attempt() -> None:
-            nonlocal position
+    def read(self, file: StoredFile, start: int, stop: int) -> bytes:
+        @contextlib.contextmanager
+        def request(span: str) -> Iterator[BaseHTTPResponse]:
             with self._transport.request(
                 file.url,
                 "GET",
                 "/download" + _object_path(file.url),
                 {"alt": "media", **({"generation": file.version} if file.version else {})},
                 # Without Accept-Encoding, GCS inflates a gzip-encoded object and ignores Range.
-                headers={"Range": f"bytes={position}-{stop - 1}", "Accept-Encoding": "gzip"},
+                headers={"Range": span, "Accept-Encoding": "gzip"},
                 expect=(200, 206, 404, 412, 416),
             ) as reply:
                 _check_version(reply, file)
@@ -89,21 +87,12 @@ class GcsBackend:
                         f"{file.url} has Content-Encoding: gzip and came inflated, so it cannot be "
                         "read by ranges. Check any proxy between here and GCS."
                     )
-                    if position == 0:
+                    if start == 0:
                         error.contents = b"".join(self._transport.pieces(reply))
                     raise error
-                at = _first_byte(reply, file, position)
-                for piece in self._transport.pieces(reply):
-                    position += body.write(piece[max(position - at, 0) : stop - at])
-                    at += len(piece)
-                    if position == stop:
-                        return
-                    if cancel.is_set():
-                        break
-            raise Transient(f"the reply ended at byte {position}, not {stop}")
+                yield reply
 
-        self._transport.retry(file.url, attempt, cancel)
-        return body.getvalue()
+        return self._transport.read_range(file, start, stop, request)
 
     def writer(self, url: str) -> contextlib.AbstractContextManager[BinaryIO]:
         return self._writer(url, {})
@@ -174,23 +163,3 @@ def _is_inflated(reply: BaseHTTPResponse, file: StoredFile) -> bool:
         and reply.headers.get("Content-Encoding") != "gzip"
         and reply.headers.get("Content-Length") != str(file.size)
     )
-
-
-def _first_byte(reply: BaseHTTPResponse, file: StoredFile, wanted: int) -> int:
-    """Where in the object the reply's body starts."""
-    if reply.headers.get("Content-Encoding") == "gzip" and not file.gzip_encoded:
-        raise Transient("something between here and GCS compressed the reply")
-    if reply.status == 200:
-        # The server ignored Range. Only the full length shows that it starts at the first byte.
-        if reply.headers.get("Content-Length") != str(file.size):
-            raise Transient("the reply is neither the range nor the whole object")
-        return 0
-    content_range = reply.headers.get("Content-Range", "")
-    match = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", content_range)
-    if match and match[3] not in ("*", str(file.size)):
-        raise changed(file)
-    if not match or int(match[1]) != wanted:
-        raise Transient(f"asked for byte {wanted} onwards, but got {content_range!r}")
-    if reply.length_remaining not in (None, int(match[2]) + 1 - wanted):
-        raise Transient(f"the reply's length does not fit its range, {content_range!r}")
-    return wanted

@@ -1,32 +1,80 @@
 """A resumable upload. GCS shows the object only once its last byte and its checksum are in."""
 
 import base64
+import contextlib
 import io
 import json
-from collections.abc import Mapping
-from typing import Any
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any
 from urllib.parse import urlsplit
 
 import google_crc32c
 
 from xla_data._errors import StorageError
-from xla_data._storage.gcs.transport import Transient, Transport
+from xla_data._storage.gcs.transport import GcsTransport
+from xla_data._storage.transport import Transient
 
 # Every part but the last must be a multiple of 256 KiB.
 PART_BYTES = 16 << 20
 _NO_SUCH_METHOD = (405, 501)
+_SESSION_GONE = (404, 410)
+_MAX_RESTARTS = 3
+
+
+class _StartAgain(StorageError):
+    """This session cannot give the object, but a new one may."""
+
+
+class _SentParts:
+    """A temporary copy of what was sent, for as long as it leaves half of its disk's room free."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self.is_whole = True
+
+    def add(self, part: bytes) -> None:
+        if not self.is_whole:
+            return
+        with contextlib.suppress(OSError):
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            size = self._file.seek(0, io.SEEK_END) + len(part)
+            if size < shutil.disk_usage(tempfile.gettempdir()).free:
+                self._file.write(part)
+                self._file.flush()
+                return
+        self.close()
+
+    def __iter__(self) -> Iterator[bytes]:
+        if self._file is not None:
+            self._file.seek(0)
+            while part := self._file.read(PART_BYTES):
+                yield part
+
+    def close(self) -> None:
+        file, self._file, self.is_whole = self._file, None, False
+        with contextlib.suppress(OSError):
+            if file is not None:
+                file.close()
 
 
 class Upload(io.RawIOBase):
     """Closing it without `commit` leaves any earlier object of that name as it was."""
 
     def __init__(
-        self, transport: Transport, url: str, bucket: str, name: str, conditions: Mapping[str, str]
+        self,
+        transport: GcsTransport,
+        url: str,
+        bucket: str,
+        name: str,
+        conditions: Mapping[str, str],
     ) -> None:
         self._transport, self._url = transport, url
         self._bucket, self._name, self._conditions = bucket, name, conditions
         self._pending = bytearray()
-        self._sent = 0
+        self._sent_parts = _SentParts()
+        self._sent = self._restarts = 0
         self._crc32c = 0
         self._method = "PUT"
         # Begun now, so that a refusal comes before the caller has done the work.
@@ -48,18 +96,45 @@ class Upload(io.RawIOBase):
         for start in range(0, len(view), PART_BYTES):
             self._pending += view[start : start + PART_BYTES]
             if len(self._pending) > PART_BYTES:
-                self._send(PART_BYTES, last=False)
+                self._upload(PART_BYTES, last=False)
         return len(view)
 
     def commit(self) -> None:
-        try:
-            self._send(len(self._pending), last=True)
-        except StorageError as error:
-            # Bytes that were damaged on their way can be sent again only if all are still here.
-            if self._sent or "CRC32C" not in str(error).removeprefix(self._url):
-                raise
+        self._upload(len(self._pending), last=True)
+
+    def close(self) -> None:
+        self._sent_parts.close()
+        super().close()
+
+    def _upload(self, size: int, last: bool) -> None:
+        with memoryview(self._pending) as view:
+            part = bytes(view[:size])
+        self._send_or_restart(part, last)
+        if not last:
+            self._sent_parts.add(part)
+        del self._pending[:size]
+
+    def _send_or_restart(self, part: bytes, last: bool) -> None:
+        earlier: Iterable[bytes] = ()
+        while True:
+            try:
+                for each in earlier:
+                    self._send(each, last=False)
+                return self._send(part, last)
+            except _StartAgain as error:
+                self._restarts += 1
+                if not self._sent_parts.is_whole:
+                    raise StorageError(
+                        f"{error} {tempfile.gettempdir()} had no room for a copy to send again. "
+                        "Write it again, with TMPDIR on a larger disk."
+                    ) from None
+                if self._restarts > _MAX_RESTARTS:
+                    raise StorageError(
+                        f"{error} That happened {self._restarts} times. Check any proxy between "
+                        "here and GCS, and write it again."
+                    ) from None
             self._session = self._transport.retry(self._url, self._begin)
-            self._send(len(self._pending), last=True)
+            self._sent, self._crc32c, earlier = 0, 0, self._sent_parts
 
     def _begin(self) -> str:
         with self._transport.request(
@@ -76,12 +151,10 @@ class Upload(io.RawIOBase):
             raise Transient("the reply names no upload session")
         return f"{location.path}?{location.query}"
 
-    def _send(self, size: int, last: bool) -> None:
-        with memoryview(self._pending) as view:
-            part = bytes(view[:size])
+    def _send(self, part: bytes, last: bool) -> None:
         crc32c = google_crc32c.extend(self._crc32c, part)
         checksum = base64.b64encode(crc32c.to_bytes(4, "big")).decode()
-        end = self._sent + size
+        end = self._sent + len(part)
         total = end if last else "*"
         stored: int | None = self._sent
 
@@ -94,7 +167,13 @@ class Upload(io.RawIOBase):
                 **({"X-Goog-Hash": f"crc32c={checksum}"} if last else {}),
             }
             body = part[first - self._sent :]
-            expect = (200, 201, 308, *(_NO_SUCH_METHOD if self._method == "PUT" else ()))
+            expect = (
+                200,
+                201,
+                308,
+                *_SESSION_GONE,
+                *(_NO_SUCH_METHOD if self._method == "PUT" else ()),
+            )
             with self._transport.request(
                 self._url, self._method, self._session, headers=headers, body=body, expect=expect
             ) as reply:
@@ -105,8 +184,10 @@ class Upload(io.RawIOBase):
                 if reply.status == 308:
                     kept = reply.headers.get("Range")
                     return int(kept.rpartition("-")[2]) + 1 if kept else 0
+                if reply.status in _SESSION_GONE:
+                    raise _StartAgain(f"{self._url}: GCS ended the upload (HTTP {reply.status}).")
                 if self._transport.document(reply).get("crc32c", checksum) != checksum:
-                    raise StorageError(f"{self._url} was damaged on its way. Write it again.")
+                    raise _StartAgain(f"{self._url}: its CRC32C shows damage on the way.")
                 return None
 
         def attempt() -> None:
@@ -116,12 +197,16 @@ class Upload(io.RawIOBase):
             first = put(end) if first is None else first
             if first is not None and (first < end or last):
                 if first < self._sent:
-                    raise StorageError(f"{self._url}: GCS lost part of the upload. Write it again.")
+                    raise _StartAgain(f"{self._url}: GCS lost part of the upload.")
                 first = put(first)
             if first is not None and (first < end or last):
                 stored = first
                 raise Transient(f"only {first} of {end} bytes were stored")
 
-        self._transport.retry(self._url, attempt)
-        del self._pending[:size]
+        try:
+            self._transport.retry(self._url, attempt)
+        except StorageError as error:
+            if "CRC32C" in str(error).removeprefix(self._url):
+                raise _StartAgain(f"{self._url}: its CRC32C shows damage on the way.") from None
+            raise
         self._sent, self._crc32c = end, crc32c
