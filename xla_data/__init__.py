@@ -15,6 +15,9 @@ from xla_data._formats.tfrecord.reader import read_records
 from xla_data._formats.tfrecord.stream import TFRecordStream
 from xla_data._formats.tfrecord.writer import TFRecordWriter
 from xla_data._loader.loader import DataLoader
+from xla_data._ops.concat import concat
+from xla_data._ops.dataset import Dataset
+from xla_data._ops.foreign import as_dataset
 from xla_data._ops.mixed import mix
 from xla_data._ops.tokens.bucketed import bucket
 from xla_data._ops.tokens.packed import pack
@@ -25,6 +28,7 @@ __all__ = [
     "Bytes",
     "CachedDataset",
     "DataLoader",
+    "Dataset",
     "FileCache",
     "Float",
     "Int64",
@@ -36,8 +40,10 @@ __all__ = [
     "TFRecordWriter",
     "XlaDataError",
     "XlaDataWarning",
+    "as_dataset",
     "benchmark",
     "bucket",
+    "concat",
     "from_tfds",
     "load",
     "mix",

@@ -8,7 +8,6 @@ import xla_data as xd
 from tests.bench import planted
 from tests.support.fresh import run_reporting
 from xla_data._devices.activity.recorders import open_activity
-from xla_data._ops.foreign import adopt
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +32,7 @@ def test_executions_are_seen_under_spmd(found):
 def test_our_stages_appear_in_the_xla_profile(tmp_path):
     import torch_xla.debug.profiler as xp
 
-    dataset = adopt(planted.Numbers(8)).map(dict)
+    dataset = xd.as_dataset(planted.Numbers(8)).map(dict)
     xp.start_trace(tmp_path)
     try:
         list(xd.DataLoader(dataset, 2, executor="thread", num_workers=1, device="xla"))

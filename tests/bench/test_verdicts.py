@@ -10,7 +10,6 @@ import xla_data as xd
 from tests.bench import planted
 from tests.bench.planted import BATCH, SLOW, Numbers
 from xla_data._devices.activity.recorders import open_activity
-from xla_data._ops.foreign import adopt
 
 STEPS = 8
 
@@ -48,7 +47,7 @@ def on_device(request, device):
 def test_a_slow_stage_is_named(kind, stage):
     dataset = Numbers(batch_seconds=SLOW if stage == "read" else 0)
     if stage == "transform":
-        dataset = adopt(dataset).map(planted.slow_transform)
+        dataset = xd.as_dataset(dataset).map(planted.slow_transform)
     collate = planted.slow_collate if stage == "collate" else None
     data = measure(kind(dataset, BATCH, num_workers=2, collate_fn=collate), step_ms=1, steps=6)
     assert data["bottleneck"] == stage

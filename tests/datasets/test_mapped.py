@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import xla_data as xd
-from xla_data._ops.foreign import adopt
 
 Pair = namedtuple("Pair", "x y")
 
@@ -61,13 +60,13 @@ def test_set_epoch_gives_plain_iteration_the_numbers_of_a_loader_of_seed_0(sourc
 
 
 def test_two_random_maps_draw_different_numbers():
-    twice = adopt([()]).map(lambda s, rng: (*s, rng.random()), random=True)
+    twice = xd.as_dataset([()]).map(lambda s, rng: (*s, rng.random()), random=True)
     first, second = twice.map(lambda s, rng: (*s, rng.random()), random=True)[0]
     assert first != second
 
 
 def test_set_epoch_renews_the_numbers_seen_by_indexing():
-    mapped = adopt([{}]).map(noisy, random=True)
+    mapped = xd.as_dataset([{}]).map(noisy, random=True)
     assert mapped[0] != mapped[0]
     mapped.set_epoch(0)
     before = mapped[0]
@@ -83,7 +82,7 @@ def test_a_batched_function_is_called_once_with_one_generator():
         sizes.append(len(batch))
         return batch + rng.random()
 
-    mapped = adopt([0.0] * 8).map(shift, random=True, batched=True)
+    mapped = xd.as_dataset([0.0] * 8).map(shift, random=True, batched=True)
     first, second = xd.DataLoader(mapped, 4, num_workers=0)
     assert sizes == [4, 4]
     assert len(first.unique()) == 1
@@ -96,11 +95,11 @@ def test_a_batched_function_is_called_once_with_one_generator():
 )
 def test_a_batched_function_that_drops_rows_is_refused(drop):
     with pytest.raises(xd.XlaDataError, match="3 rows for a batch of 4"):
-        list(xd.DataLoader(adopt(range(8)).map(drop, batched=True), 4, num_workers=0))
+        list(xd.DataLoader(xd.as_dataset(range(8)).map(drop, batched=True), 4, num_workers=0))
 
 
 def test_a_batched_function_may_describe_the_whole_batch():
-    mapped = adopt(range(4)).map(lambda x: {"ends": x[[0, -1]], "x": x}, batched=True)
+    mapped = xd.as_dataset(range(4)).map(lambda x: {"ends": x[[0, -1]], "x": x}, batched=True)
     (batch,) = xd.DataLoader(mapped, 4, num_workers=0)
     assert batch["ends"].tolist() == [0, 3]
 
@@ -118,7 +117,7 @@ def test_a_batched_function_may_describe_the_whole_batch():
 )
 def test_a_batched_result_splits_back_into_its_samples(make, count):
     samples = [make(i) for i in range(count)]
-    mapped = adopt(samples).map(lambda batch: batch, batched=True)
+    mapped = xd.as_dataset(samples).map(lambda batch: batch, batched=True)
     assert repr(mapped.__getitems__(range(count))) == repr(samples)
 
 
@@ -139,19 +138,22 @@ def test_a_function_may_assign_to_a_sample_of_a_list():
         sample["x"] += 1
         return sample
 
-    mapped = adopt([{"x": 0}]).map(increment)
+    mapped = xd.as_dataset([{"x": 0}]).map(increment)
     assert [mapped[0], mapped[0]] == [{"x": 1}] * 2
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: adopt([1]).map("decode"), "needs a function"),
-        (lambda: adopt([1]).map(lambda sample: None)[0], "returned None for sample 0"),
-        (lambda: adopt([1]).map(lambda b: b.repeat(2), batched=True)[0], "2 rows for a batch of 1"),
-        (lambda: adopt(iter([1])), "no random access"),
-        (lambda: adopt("train-*"), "no random access"),
-        (lambda: adopt({"train": [1]}), "no random access"),
+        (lambda: xd.as_dataset([1]).map("decode"), "needs a function"),
+        (lambda: xd.as_dataset([1]).map(lambda sample: None)[0], "returned None for sample 0"),
+        (
+            lambda: xd.as_dataset([1]).map(lambda b: b.repeat(2), batched=True)[0],
+            "2 rows for a batch of 1",
+        ),
+        (lambda: xd.as_dataset(iter([1])), "no random access"),
+        (lambda: xd.as_dataset("train-*"), "no random access"),
+        (lambda: xd.as_dataset({"train": [1]}), "no random access"),
     ],
 )
 def test_misuse_is_explained(call, message):

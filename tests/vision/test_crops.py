@@ -13,7 +13,6 @@ from torchvision.transforms import functional
 import xla_data as xd
 from benchmarks.photos import photo_jpegs
 from xla_data._ops.dataset import RngKey
-from xla_data._ops.foreign import adopt
 from xla_data.vision import CenterCrop, RandomResizedCrop
 from xla_data.vision._jpeg import read_header
 
@@ -61,7 +60,7 @@ def test_random_crops_have_torchvisions_pixels(jpegs, size):
 @pytest.mark.parametrize("shape", [(375, 500), (500, 333), (40, 900), (900, 40)])
 def test_crop_statistics_are_torchvisions(shape):
     crop, count = RandomResizedCrop(224), 2000
-    draws = adopt([]).map(crop, random=True)._rows(np.arange(count), RngKey()).uniforms(23)
+    draws = xd.as_dataset([]).map(crop, random=True)._rows(np.arange(count), RngKey()).uniforms(23)
     ours = np.array([crop._box(*shape, uniforms) for uniforms in draws], float)
     torch.manual_seed(0)
     image, params = torch.empty(3, *shape), transforms.RandomResizedCrop.get_params
@@ -160,7 +159,7 @@ def test_decoded_images_and_tuples_are_taken_too(jpegs, photo):
     expected = crop((jpegs[0], 7))[0]
     as_int8 = torch.frombuffer(bytearray(jpegs[0]), dtype=torch.int8)
     for image in photo, functional.pil_to_tensor(photo), [jpegs[0]], as_int8:
-        images, labels = next(iter(xd.DataLoader(adopt([(image, 7)] * 2).map(crop), 2)))
+        images, labels = next(iter(xd.DataLoader(xd.as_dataset([(image, 7)] * 2).map(crop), 2)))
         assert (images[1].int() - expected).abs().max() <= 1
         assert labels.tolist() == [7, 7]
 
@@ -219,7 +218,7 @@ def test_a_bad_image_is_an_error_that_names_its_record(tmp_path, jpegs, damage, 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: adopt([{}]).map(RandomResizedCrop(8)), "random=True"),
+        (lambda: xd.as_dataset([{}]).map(RandomResizedCrop(8)), "random=True"),
         (lambda: RandomResizedCrop(0), "size"),
         (lambda: RandomResizedCrop(8, scale=(1, 0.5)), "scale"),
         (lambda: CenterCrop(8, fraction=2), "fraction"),

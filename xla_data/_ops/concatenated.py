@@ -60,6 +60,11 @@ class ConcatenatedDataset(Dataset):
     def _random_depth(self) -> int:
         return max(root._random_depth for root in self._roots)
 
+    @property
+    def _collates_like_torch(self) -> bool:
+        # Only parts that read as one are known to have the same columns.
+        return self._read_joint is not None and self._roots[0]._collates_like_torch
+
     def _samples(self, indices: Indices, rng_key: RngKey) -> list[Any]:
         parts = [
             (rows, self._parts[number]._samples(inner, _key_of(number, rng_key)))

@@ -77,6 +77,11 @@ class BaseDataset(ABC):
         return any(parent._runs_python for parent in self._parents())
 
     @property
+    def _collates_like_torch(self) -> bool:
+        """Whether `_batch` is known to give what torch's `default_collate` makes of `_samples`."""
+        return False
+
+    @property
     def _shapes_vary(self) -> bool:
         """Whether batches differ in shape on purpose, as those of `bucket` do."""
         parent = self._aligned_parent()

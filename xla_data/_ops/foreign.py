@@ -126,6 +126,10 @@ class TorchOperation(_Adapter):
     def _random_depth(self) -> int:
         return self._operation._random_depth
 
+    @property
+    def _collates_like_torch(self) -> bool:
+        return self._operation._collates_like_torch
+
     def _shard_counts(self) -> Indices:
         return np.array([len(self)], np.int64)
 

@@ -39,6 +39,10 @@ class Mapped(BaseDataset):
     def _runs_python(self) -> bool:
         return self._source._runs_python or self._transform.native is None
 
+    @property
+    def _collates_like_torch(self) -> bool:
+        return self._transform.native is not None and self._source._collates_like_torch
+
     def _user_objects(self) -> list[Any]:
         return [*self._source._user_objects(), self._transform.fn]
 

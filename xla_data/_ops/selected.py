@@ -36,6 +36,10 @@ class Selected(BaseDataset):
     def _random_depth(self) -> int:
         return self._source._random_depth
 
+    @property
+    def _collates_like_torch(self) -> bool:
+        return self._source._collates_like_torch
+
     def _samples(self, indices: Indices, rng_key: RngKey) -> list[Any]:
         return self._source._samples(self._index_map(indices), rng_key)
 

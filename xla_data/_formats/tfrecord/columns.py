@@ -52,6 +52,8 @@ class Column:
             self.fallback = [self._encoded(feature.default)] * feature._unit
         varies = self.is_list or (self.ragged and not self.pad_to)
         self.dense_shape = None if varies or self._torch_dtype is None else self._shape
+        # torch stacks ragged rows if it can, and transposes lists.
+        self.collates_like_torch = not varies and (self._torch_dtype is not None or not self._shape)
         # NumPy has no bfloat16, so those values travel as integers of the same size.
         self._carrier = "int16" if self.dtype == "bfloat16" else self.dtype
 

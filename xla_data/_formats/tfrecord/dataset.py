@@ -95,6 +95,10 @@ class TFRecordDataset(Dataset):
         where = files[0].url if len(files) == 1 else f"{len(files)} files"
         return f"<TFRecordDataset of {len(self)} records in {where}>"
 
+    @property
+    def _collates_like_torch(self) -> bool:
+        return self._parser.collates_like_torch
+
     def _samples(self, indices: Indices, rng_key: RngKey) -> list[Any]:
         return self._read(indices, self._parser.samples)
 

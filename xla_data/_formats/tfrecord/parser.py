@@ -52,6 +52,11 @@ class Parser:
         return self.features is not None
 
     @property
+    def collates_like_torch(self) -> bool:
+        """Whether `batch` gives what `default_collate` makes of `samples`."""
+        return self.stacks and all(column.collates_like_torch for column in self._columns)
+
+    @property
     def fingerprint(self) -> str:
         return hashlib.sha256(repr(self.features).encode()).hexdigest()
 
