@@ -1,4 +1,4 @@
-"""Reruns benchmarks and writes what they print into docs/performance.md.
+"""Reruns benchmarks and writes their main tables into docs/performance.md.
 
 With no argument it runs `speed`, which also draws the chart. Each section of the page lies between
 the comments `<!-- NAME -->` and `<!-- /NAME -->`. The machine should be otherwise idle.
@@ -6,16 +6,18 @@ the comments `<!-- NAME -->` and `<!-- /NAME -->`. The machine should be otherwi
 
 import argparse
 import importlib.metadata
+import os
 import platform
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import CORES, REPOSITORY
+from benchmarks.harness import CORES, PAGE_VARIABLE, REPOSITORY
 
 PAGE = REPOSITORY / "docs" / "performance.md"
 SECTION = re.compile(r"<!-- (\w+) -->\n(.*?)<!-- /\1 -->", re.DOTALL)
@@ -38,12 +40,16 @@ def refresh(name: str) -> bool:
     """Whether the benchmark ran to its end. If not, its section stays as it was."""
     start = time.monotonic()
     command = [sys.executable, "-m", f"benchmarks.{name}", *ARGUMENTS.get(name, [])]
-    result = subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.PIPE, text=True)
-    print(f"{result.stdout}\n{name} took {time.monotonic() - start:.0f} s", flush=True)
+    with tempfile.NamedTemporaryFile("r") as file:
+        result = subprocess.run(
+            command, cwd=REPOSITORY, env=os.environ | {PAGE_VARIABLE: file.name}
+        )
+        tables = file.read().strip()
+    print(f"\n{name} took {time.monotonic() - start:.0f} s", flush=True)
     if result.returncode:
         return False
     source = f"<sub>`python -m benchmarks {name}` on {machine()}.</sub>"
-    section = f"<!-- {name} -->\n\n{result.stdout.strip()}\n\n{source}\n\n<!-- /{name} -->"
+    section = f"<!-- {name} -->\n\n{tables}\n\n{source}\n\n<!-- /{name} -->"
     page = SECTION.sub(lambda old: section if old[1] == name else old[0], PAGE.read_text())
     PAGE.write_text(page)
     return True

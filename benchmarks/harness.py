@@ -11,6 +11,8 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 CORES = len(os.sched_getaffinity(0))
+PAGE_VARIABLE = "XLA_DATA_BENCH_TABLES"
+"""Names a file that collects the tables for docs/performance.md."""
 
 
 def data_folder(name: str) -> Path:
@@ -81,11 +83,25 @@ def best_rates(contenders: Mapping[str, Callable[[], float]], rounds: int = 3) -
     return best
 
 
-def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Prints Markdown, ready for the docs."""
-    print(f"\n{title}:\n")
-    for row in [header, ["---"] * len(header), *rows]:
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+def print_table(
+    title: str, header: Sequence[str], rows: Sequence[Sequence[object]], *, page: bool = True
+) -> None:
+    """Prints Markdown. With `page`, the manual gets it too, less the "Target" and "Aim" columns."""
+    print(_markdown(title, [header, *rows]), flush=True)
+    if page and (path := os.environ.get(PAGE_VARIABLE)):
+        kept = [at for at, name in enumerate(header) if not name.startswith(("Target", "Aim"))]
+        with open(path, "a") as file:
+            print(
+                _markdown(title, [[row[at] for at in kept] for row in (header, *rows)]), file=file
+            )
+
+
+def _markdown(title: str, table: Sequence[Sequence[object]]) -> str:
+    header, *rows = table
+    lines = [
+        "| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)
+    ]
+    return "\n".join(["", f"{title}:", "", *lines])
 
 
 def verdict(value: float, *, at_least: float | None = None, at_most: float | None = None) -> str:
