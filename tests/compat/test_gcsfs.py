@@ -1,10 +1,12 @@
 import io
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 
 import pytest
 import torch
 
 from tests.support import gcs
+from tests.support.fresh import run_python
 from xla_data import XlaDataError
 from xla_data.compat import gcsfs
 
@@ -129,3 +131,55 @@ def test_listed_names_are_literal_and_rmtree_leaves_no_placeholder():
         assert gcsfs.generic_glob("gs://bucket/d/a[1]") == ["gs://bucket/d/a[1]"]
         gcsfs.rmtree("gs://bucket/d")
         assert server.names() == ["d2/"]
+
+
+def test_listing_and_removal_include_hidden_and_temporary_folders():
+    with gcs.server() as server:
+        for name in ["d/_temporary/a", "d/.cache/b"]:
+            server.put(name, b"x")
+        assert [blob.isdir for blob in gcsfs.list("gs://bucket/d/")] == [True, True]
+        gcsfs.rmtree("gs://bucket/d/**")
+        assert server.names() == []
+
+
+def test_the_appends_of_several_writers_are_all_kept():
+    def append(writer):
+        with gcsfs.open("gs://bucket/log", "a") as file:
+            for line in range(3):
+                file.write(f"{writer}{line}\n")
+                file.flush()
+
+    with gcs.server() as server, ThreadPoolExecutor(4) as pool:
+        list(pool.map(append, "abcd"))
+        lines = server.get("log").decode().split()
+    assert sorted(lines, key=lambda line: line[0]) == [w + n for w in "abcd" for n in "012"]
+
+
+def test_an_edit_never_undoes_another_writers_upload():
+    with gcs.server() as server:
+        file = gcsfs.open(server.put("file", b"old"), "r+")
+        file.write("x")
+        server.put("file", b"theirs")
+        with pytest.raises(XlaDataError, match="Another writer"):
+            file.close()
+        assert server.get("file") == b"theirs"
+
+
+def test_a_file_left_open_is_uploaded_or_else_the_process_fails():
+    code = """
+from xla_data.compat import gcsfs
+gcsfs.open("gs://bucket/dropped", "w").write("a")
+gcsfs.open("gs://bucket/refused", "w").write("b")
+kept = gcsfs.open("gs://bucket/kept", "w")
+kept.write("c")
+"""
+    with gcs.server() as server:
+        server.fail(403, on="begin", name="refused")
+        result = run_python("-c", code, check=False)
+        assert {name: server.get(name) for name in server.names()} == {
+            "dropped": b"a",
+            "kept": b"c",
+        }
+    assert result.returncode == 1
+    assert "gs://bucket/refused was not written" in result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,6 +1,8 @@
 """The sequential readers and the writer, on loopback GCS servers."""
 
 import gzip
+import random
+import zlib
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import xla_data as xd
 from tests.support import gcs
 from tests.support.framed import framed, numbered
 from xla_data._ops.dataset import RngKey, StreamRequest
+from xla_data._storage import store
 from xla_data.compat import TfRecordReader
 
 FEATURES = {"x": xd.Int64()}
@@ -94,4 +97,49 @@ def test_a_tfds_folder_knows_its_length_without_downloading_a_shard(server):
     dataset = xd.from_tfds("gs://bucket/toy", "train")
     assert len(dataset) == 11
     assert not any(sent for name, sent in server.sent.items() if ".tfrecord" in name)
+    assert dataset[10]["image"] == xd.from_tfds(TFDS, "train")[10]["image"]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, zlib.compress])
+@pytest.mark.parametrize("request_number", range(3))
+def test_damage_in_transit_costs_no_record(server, monkeypatch, pack, request_number):
+    monkeypatch.setattr(store, "RANGE_BYTES", 4096)
+    draw = random.Random(request_number)
+    records = [draw.randbytes(draw.randrange(300)) for _ in range(70)]
+    url = server.put("f", pack(framed(records)))
+    for place in (0, 3, 11, -1, *draw.sample(range(1000), 4)):
+        server.flip_at = lambda length, place=place: place % length
+        server.fail("flip", after=request_number)
+        assert list(xd.read_records(url)) == records
+
+
+@pytest.mark.parametrize("pack", [bytes, lambda data: gzip.compress(data, 0)])
+def test_stored_damage_is_still_an_error_after_the_records_before_it(server, pack):
+    data = framed([b"first", b"second", b"third"]).replace(b"second", b"sekond")
+    records = xd.read_records(server.put("f", pack(data)))
+    assert next(records) == b"first"
+    with pytest.raises(xd.XlaDataError, match="record 1 at byte 21"):
+        next(records)
+    assert server.bytes_sent <= 4 * len(pack(data))
+
+
+@pytest.mark.parametrize("count", [2, 20])
+def test_named_shards_need_no_right_to_list(server, count):
+    names = [f"d/t-{i:05}-of-{count:05}" for i in range(count)]
+    urls = [server.put(name, framed([numbered(i)])) for i, name in enumerate(names)]
+    server.may_list = False
+    braces = f"gs://bucket/d/t-{{00000..{count - 1:05}}}-of-{count:05}"
+    for paths in (urls, f"gs://bucket/d/t@{count}", braces):
+        for kind in (xd.TFRecordDataset, xd.TFRecordStream):
+            (batch,) = xd.DataLoader(kind(paths, FEATURES), batch_size=count)
+            assert sorted(batch["x"].tolist()) == list(range(count))
+    with pytest.raises(xd.XlaDataError, match=r"objects\.list"):
+        xd.read_records("gs://bucket/d/t-*")
+
+
+def test_a_tfds_folder_needs_no_right_to_list(server):
+    for file in TFDS.iterdir():
+        server.put(f"toy/{file.name}", file.read_bytes())
+    server.may_list = False
+    dataset = xd.from_tfds("gs://bucket/toy", "train")
     assert dataset[10]["image"] == xd.from_tfds(TFDS, "train")[10]["image"]

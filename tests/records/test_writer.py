@@ -1,6 +1,8 @@
 import gc
+import gzip
 import json
 import os
+import zlib
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 import xla_data as xd
+from tests.support.framed import framed
 from tests.support.fresh import run_python
 from xla_data._storage.store import Storage
 
@@ -193,3 +196,53 @@ def test_an_unknown_compression_is_refused(tmp_path):
     with pytest.raises(xd.XlaDataError, match="'zstd'"):
         xd.TFRecordWriter(tmp_path / "f", "zstd")
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "inflate"),
+    [
+        ("f.tfrecord.gz", gzip.decompress),
+        ("F.GZ", gzip.decompress),
+        ("f.gz-00000-of-00001", gzip.decompress),
+        ("f.zlib", zlib.decompress),
+        ("d.gz/f", bytes),
+    ],
+)
+def test_the_name_chooses_the_compression(tmp_path, name, inflate):
+    with xd.TFRecordWriter(tmp_path / name) as writer:
+        writer.write(b"record")
+    assert inflate((tmp_path / name).read_bytes()) == framed([b"record"])
+
+
+def test_a_name_that_promises_another_compression_is_refused(tmp_path):
+    with pytest.raises(xd.XlaDataError, match=r"\.zst"):
+        xd.TFRecordWriter(tmp_path / "f.zst")
+
+
+def test_a_process_that_never_closes_a_writer_fails(tmp_path):
+    code = """
+import multiprocessing, os, sys, xla_data as xd
+os.chdir(sys.argv[1])
+log = open("log", "w")
+kept = xd.TFRecordWriter("kept")
+kept.write(b"lost")
+
+def work(close):
+    writer = xd.TFRecordWriter("child")
+    if close:
+        writer.close()
+
+for close in (False, True):
+    child = multiprocessing.get_context("fork").Process(target=work, args=(close,))
+    child.start()
+    child.join()
+    os.write(1, b"%d" % child.exitcode)
+log.write("buffered")
+sys.exit(0)
+"""
+    result = run_python("-c", code, tmp_path, check=False)
+    assert (result.returncode, result.stdout) == (1, "10")
+    assert f"{tmp_path}/kept was not written: its writer was never closed" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert sorted(os.listdir(tmp_path)) == ["child", "log"]
+    assert (tmp_path / "log").read_text() == "buffered"

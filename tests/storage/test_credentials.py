@@ -1,5 +1,6 @@
 """Credentials are mocks throughout: no test here runs Google's search for real ones."""
 
+import base64
 import functools
 import http.server
 import ipaddress
@@ -7,10 +8,11 @@ import logging
 import ssl
 import threading
 import traceback
-from datetime import datetime
+from datetime import datetime, timedelta, timezone
 
 import google.auth
 import google.auth.credentials
+import google.oauth2.credentials
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -133,10 +135,73 @@ def test_an_outage_of_the_token_service_is_retried(connect):
     assert connect(token=MockCredentials(*failures)).stat(URL).size == 4
 
 
+class RenewedCredentials(google.auth.credentials.Credentials):
+    """Starts with "token-0", and asks a loopback server before each renewal."""
+
+    def __init__(self, service, seconds_left):
+        super().__init__()
+        self.service, self.renewals, self.token = service, 0, "token-0"
+        self.expiry = self._after(seconds_left)
+
+    def _after(self, seconds):
+        return datetime.now(timezone.utc).replace(tzinfo=None) + timedelta(seconds=seconds)
+
+    def refresh(self, request):
+        if request(f"{self.service.endpoint}/storage/v1/b/bucket/o").status != 200:
+            raise RefreshError("no token")
+        self.renewals += 1
+        self.token, self.expiry = f"token-{self.renewals}", self._after(3600)
+
+
+@pytest.mark.parametrize("fault", [502, 503, 400, "drop"])
+def test_a_valid_token_outlives_a_fault_of_the_token_service(server, connect, fault):
+    storage = connect(token=RenewedCredentials(server, seconds_left=200))
+    server.fail(fault, times=None, on="list")
+    assert storage.read(storage.stat(URL)) == b"data"
+    assert any(request.kind == "list" for request in server.requests)
+
+
+def test_an_expired_token_waits_for_the_token_service(server, connect):
+    server.fail(502, times=2, on="list")
+    assert connect(token=RenewedCredentials(server, seconds_left=-1)).stat(URL).size == 4
+    assert authorizations(server) == {None, "Bearer token-1"}
+
+
+@pytest.mark.parametrize("kind", ["stat", "read", "begin", "upload"])
+def test_a_401_gets_a_new_token_and_another_attempt(server, connect, kind):
+    storage = connect(token=RenewedCredentials(server, seconds_left=3600))
+    server.fail(401, on=kind)
+    with storage.writer(URL) as stream:
+        stream.write(b"new")
+    assert storage.read(storage.stat(URL)) == b"new"
+    assert server.requests[-1].headers["authorization"] == "Bearer token-1"
+
+
+def test_a_token_that_cannot_be_renewed_is_tried_again_but_not_for_ever(server, connect):
+    storage = connect(token=google.oauth2.credentials.Credentials(SECRET))
+    server.fail(401, on="stat")
+    file = storage.stat(URL)
+    server.fail(401, times=None)
+    with pytest.raises(StorageError, match=r"refused repeatedly.*gcloud auth"):
+        storage.read(file)
+
+
+@pytest.mark.parametrize(
+    "options", [{"requester_pays": "payer"}, {"requester_pays": True, "project": "payer"}]
+)
+def test_another_project_may_pay(server, connect, monkeypatch, options):
+    monkeypatch.setattr(google.auth, "default", lambda **_: (MockCredentials(), "mine"))
+    assert connect(**options).stat(URL).size == 4
+    assert authorizations(server) == {f"Bearer {SECRET}"}
+    assert server.requests[0].query["userProject"] == "payer"
+
+
 def test_a_proxy_from_the_environment_is_used(server, connect, monkeypatch):
-    monkeypatch.setenv("http_proxy", server.endpoint)
+    monkeypatch.setenv("http_proxy", server.endpoint.replace("//", "//me%40corp:p%3A%25%C3%A9@"))
     monkeypatch.setenv("no_proxy", "localhost")
     assert connect(token="anon", endpoint_url="http://127.0.0.2:9").stat(URL).size == 4
+    login = server.requests[0].headers["Proxy-Authorization"].removeprefix("Basic ")
+    assert base64.b64decode(login).decode() == "me@corp:p:%é"
 
 
 def write_certificate(path):

@@ -4,8 +4,10 @@ import gzip
 import multiprocessing
 import pickle
 import random
+import shutil
 import socket
 import threading
+import types
 
 import pytest
 
@@ -170,7 +172,7 @@ def test_a_lasting_fault_ends_at_the_deadline(server, file, fault):
 
 def test_back_off_grows_with_jitter_and_heeds_retry_after(server, monkeypatch):
     pauses, state = [], random.getstate()
-    failures = [transport.Transient("busy", 30.0), *[transport.Transient("busy")] * 6]
+    failures = [transport.TransientError("busy", 30.0), *[transport.TransientError("busy")] * 6]
 
     class Clock(threading.Event):
         def wait(self, timeout=None):
@@ -307,3 +309,23 @@ def test_a_small_object_that_is_damaged_on_its_way_is_sent_or_read_again(server)
 def test_bad_options_are_refused(options):
     with pytest.raises(UsageError, match="storage_options"):
         Storage(options)
+
+
+@pytest.mark.parametrize("after", [0, 2, 3])
+@pytest.mark.parametrize("fault", [410, 404, "flip"])
+def test_an_upload_starts_again_when_its_session_is_spoilt(server, monkeypatch, fault, after):
+    monkeypatch.setattr(upload, "PART_BYTES", 1 << 18)
+    data = random.Random(0).randbytes(1_000_000)
+    server.fail(fault, on="upload", after=after)
+    with Storage().writer(URL) as stream:
+        stream.write(data)
+    assert [server.get(name) for name in server.names()] == [data]
+
+
+def test_an_upload_that_cannot_start_again_says_why(server, monkeypatch):
+    monkeypatch.setattr(upload, "PART_BYTES", 1 << 18)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
+    server.fail(410, on="upload", after=1)
+    with pytest.raises(StorageError, match=r"410.*TMPDIR"), Storage().writer(URL) as stream:
+        stream.write(bytes(1_000_000))
+    assert server.names() == []

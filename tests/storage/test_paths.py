@@ -6,6 +6,7 @@ from pathlib import Path
 import fsspec
 import pytest
 
+import xla_data as xd
 from tests.support import gcs
 from xla_data._errors import NotFoundError, StorageError, UsageError, XlaDataWarning
 from xla_data._storage.store import Storage
@@ -76,6 +77,51 @@ def test_each_form_of_path_gives_its_shards_in_sorted_order(root, pattern, expec
 def test_a_name_that_exists_is_never_taken_for_a_pattern(root):
     for name in ODD:
         assert named(f"{root}/{name}") == [name]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["data//train-*", "./data/.", "parts/../data", "data///", "deep/../data/./train@3", "data/*/"],
+)
+def test_redundant_slashes_and_dots_mean_what_they_do_on_disk(root, pattern):
+    assert named(f"{root}/{pattern}") == TRAIN
+    assert named(f"{root}/{TRAIN[0]}/") == TRAIN[:1]
+
+
+def test_an_object_that_really_has_two_slashes_is_found(server):
+    server.put("a//b", b"two")
+    server.put("a/b", b"one")
+    assert named("gs://bucket/a//b") == named("gs://bucket/a//*") == ["two"]
+
+
+@pytest.mark.parametrize("separator", [",", ", ", "::", ";", " ", "\n"])
+@pytest.mark.parametrize(
+    "parts", [TRAIN[:2], ["data/t*", "parts/*"], ["data/train@3", "ext/t@2.gz"]]
+)
+def test_a_list_in_one_string_gets_the_advice_to_pass_a_list(root, parts, separator):
+    with pytest.raises(xd.XlaDataError, match="pass a list"):
+        xd.read_records(separator.join(f"{root}/{part}" for part in parts))
+
+
+@pytest.mark.parametrize("paths", [{"a": 0.9, "b": 0.1}, [("a", 0.9)], [0.9, "a"], ["a", "a", "b"]])
+def test_an_attempt_at_weights_is_pointed_to_mix(paths):
+    with pytest.raises(xd.XlaDataError, match=r"xla_data\.mix"):
+        xd.read_records(paths)
+
+
+def test_a_name_with_two_colons_is_written_as_it_stands_or_refused(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "k").write_bytes(b"other")
+    for folder in ("k::v", f"file://{tmp_path}/zip::v", "gs://bucket/k::v"):
+        for name in "ab":
+            with xd.TFRecordWriter(f"{folder}/{name}") as writer:
+                writer.write(name.encode())
+        assert list(xd.read_records(f"{folder}/*")) == [b"a", b"b"]
+    assert sorted(os.listdir(tmp_path / "k::v")) == ["a", "b"]
+    assert (tmp_path / "k").read_bytes() == b"other"
+    assert server.names() == ["k::v/a", "k::v/b"]
+    with pytest.raises(xd.XlaDataError, match="reserves '::'"):
+        xd.TFRecordWriter("memory://k::v/a")
 
 
 def test_a_list_may_mix_forms(root):

@@ -59,6 +59,7 @@ class Server(ThreadingHTTPServer):
         self.sent = collections.Counter()  # Bytes served, by object name.
         self.lock, self.stopping = threading.Lock(), threading.Event()
         self.uploading = threading.Lock()
+        self.may_list = True  # Without that right, GCS answers 403 for a missing object too.
         self._faults = []
         self._generations = itertools.count(time.time_ns() // 1000)
 
@@ -153,6 +154,9 @@ class Handler(BaseHTTPRequestHandler):
                 self._stall()
             self.close_connection = True
             return None
+        missing = kind in ("stat", "read") and name not in self.server.objects
+        if (kind == "list" or missing) and not self.server.may_list:
+            return self._error(403, "Caller does not have storage.objects.list access")
         if kind in ("list", "begin", "upload"):
             return getattr(self, f"_{kind}")(name)
         stored = self.server.objects.get(name)
@@ -290,7 +294,8 @@ class Handler(BaseHTTPRequestHandler):
             return self._json({}, 308, {"Range": f"bytes=0-{len(kept) - 1}"} if kept else {})
         if self.headers.get("X-Goog-Hash") not in (None, f"crc32c={_checksum(kept)}"):
             return self._error(400, "Provided CRC32C does not match")
-        if self.query.get("ifGenerationMatch") == "0" and name in self.server.objects:
+        generation = str(getattr(self.server.objects.get(name), "generation", 0))
+        if self.query.get("ifGenerationMatch", generation) != generation:
             return self._error(412, "At least one of the preconditions did not hold")
         # The object may be gone by the time that a client asks again how the upload ended.
         ending = self._resource(name, self.server.store(name, bytes(kept)))

@@ -34,7 +34,11 @@ class AccessError(StorageError):
     """The credentials do not allow this. Without the right to list, a missing file gives it too."""
 
 
-class InflatedOnItsWay(StorageError):
+class ChangedError(StorageError):
+    """The file is no longer the version that was listed."""
+
+
+class TranscodedError(StorageError):
     """A gzip-encoded object came inflated, as where a proxy drops Accept-Encoding.
 
     Such a reply ignores Range, so the one for the first range holds all the `contents`.
@@ -43,8 +47,8 @@ class InflatedOnItsWay(StorageError):
     contents: bytes | None = None
 
 
-def changed(file: StoredFile, how: str = "was overwritten or deleted") -> StorageError:
-    return StorageError(
+def changed(file: StoredFile, how: str = "was overwritten or deleted") -> ChangedError:
+    return ChangedError(
         f"{file.url} {how} after it was listed. Keep files unchanged while they are read, "
         "and create the dataset again to read the new contents."
     )

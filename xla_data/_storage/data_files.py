@@ -16,7 +16,7 @@ _SIDE_SUFFIX = re.compile(
     r"([._-](tf|xd)?(index|idx)"
     r"|\.(json|jsonl|pbtxt|textproto|proto|spec|schema|meta|metadata|info|stats|vocab|labels"
     r"|txt|md|rst|html|pdf|csv|tsv|log|yaml|yml|toml|ini|cfg|xml|py|sh|ipynb|pkl|pickle|npy|npz|dvc"
-    r"|crc|crc32c?|md5|sha\d+|lock|done|success|tmp|gstmp|_copying_|inprogress|bak|orig))$"
+    r"|crc|crc32c?|md5|sha\d+|lock|done|success|tmp|gstmp|tempstate\d*|_copying_|inprogress|bak|orig))$"
 )
 _RECORD_NAME = re.compile(r"\.tfrec|\.record|-of-\d")
 _TOOL_FOLDER = re.compile(
@@ -42,12 +42,13 @@ class DataFiles:
 
     def accepts(self, name: str) -> bool:
         name = name.lower()
+        plain = without_compression(name)
         if _NEVER_DATA.fullmatch(name):
             return False
-        if name.endswith(self.suffixes) or without_compression(name).endswith(self.suffixes):
+        if name.endswith(self.suffixes) or plain.endswith(self.suffixes):
             return True
         is_marker = name.startswith("_") and not _RECORD_NAME.search(name)
-        return not (self.only or is_marker or _SIDE_SUFFIX.search(name))
+        return not (self.only or is_marker or _SIDE_SUFFIX.search(plain))
 
 
 RECORD_FILES = DataFiles()

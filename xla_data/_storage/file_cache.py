@@ -28,7 +28,7 @@ from xla_data._storage.cache_space import (
 from xla_data._storage.files import PathLike, StoredFile, normalize, redact
 from xla_data._storage.locks import LockedFile
 from xla_data._storage.sizes import parse_size
-from xla_data._storage.store import ChecksumError, with_second_try
+from xla_data._storage.store import with_second_try
 from xla_data._timing import count
 
 # Far above any download's own deadline: a holder this quiet has been stopped.
@@ -244,7 +244,7 @@ class FileCache:
         with self._disk():
             if (file := self._open(name)) is None:
                 return None
-            if os.fstat(file.fd).st_nlink and self._is_sound(name, file, verify=False):
+            if os.fstat(file.fd).st_nlink and self._is_intact(name, file, verify=False):
                 return Pin(self._file(name, "data"), file)
             self._drop(name, file)
             return None
@@ -254,7 +254,7 @@ class FileCache:
             if (file := self._open(name)) is None:
                 return False
             with file:
-                return not self._is_sound(name, file, verify=True) and self._drop(name, file)
+                return not self._is_intact(name, file, verify=True) and self._drop(name, file)
 
     def _drop(self, name: str, file: LockedFile) -> bool:
         """Removes a bad copy, unless it was evicted, and perhaps replaced, since we opened it."""
@@ -273,7 +273,7 @@ class FileCache:
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
 
-    def _is_sound(self, name: str, file: LockedFile, verify: bool) -> bool:
+    def _is_intact(self, name: str, file: LockedFile, verify: bool) -> bool:
         note = self._read_note(name)
         if note is None or note["size"] != os.fstat(file.fd).st_size:
             return False
@@ -316,10 +316,7 @@ class FileCache:
             pause = min(2 * pause, 0.02)
         count("file_misses")
         try:
-            try:
-                return self._fill(name, key, part, make_chunks(), size)
-            except ChecksumError:
-                return self._fill(name, key, part, make_chunks(), size)
+            return with_second_try(lambda: self._fill(name, key, part, make_chunks(), size))
         except BaseException:
             with contextlib.suppress(StorageError):
                 self._drop(name, part)

@@ -53,7 +53,8 @@ def normalize(path: PathLike) -> str:
     if not text or "\0" in text:
         raise UsageError(f"{text!r} is not a path. Name a file, a folder or a pattern.")
     # pathlib.Path("gs://bucket") folds the two slashes into one.
-    text = re.sub(r"^(gs|gcs)://?", "gs://", text)
+    text = re.sub(r"^(gs|gcs|s3a?|az|abfss?|oss|hf|https?):/(?!/)", r"\1://", text)
+    text = re.sub(r"^gcs://", "gs://", text)
     text = re.sub(r"^(file|local)://", "", text)
     if _SCHEME.match(text) or _CHAIN.match(text):
         return text

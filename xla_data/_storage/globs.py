@@ -11,23 +11,24 @@ from xla_data._storage.files import StoredFile, basename, redact, split_chain
 _Scan = Callable[[str, str, bool], Listing]
 
 
-def glob(backend: Backend, pattern: str) -> Listing:
-    """The files and the folders' URLs that match. No wildcard matches a tool's own folder."""
+def glob(backend: Backend, pattern: str, tool_folders: bool = False) -> Listing:
+    """The files and the folders' URLs that match. Wildcards pass over `tool_folders` by default."""
     head, tail = split_chain(pattern)
     folder, prefix, rest = patterns.split_glob(head.rstrip("/"))
     if folder == "gs://" and not patterns.has_wildcard(rest):
         return [], [folder + rest]  # A bucket, which no listing holds.
     scan: _Scan = backend.scan
-    if "/" in rest and folder.startswith("gs://"):
-        # In a bucket, one flat listing is quicker than one for each folder.
-        scan = _scan_of(backend.scan(folder, prefix, True)[0])
-    return _walk(scan, folder, prefix, rest, tail)
+    if folder.startswith("gs://"):
+        # One flat listing is quicker than one for each folder. The slash keeps "a//" from "a/".
+        listing = backend.scan(folder + "/", prefix, "/" in rest or "**" in rest)
+        scan = _scan_of(listing[0]) if "/" in rest else lambda *_: listing
+    return _walk(scan, folder, prefix, rest, tail, tool_folders)
 
 
 def files_below(backend: Backend, folder: str) -> Listing:
     """The files at any depth, as `folder/**` would give if `folder` had no special characters."""
     head, tail = split_chain(folder)
-    return _walk(backend.scan, head.rstrip("/"), "", "**", tail)
+    return _walk(backend.scan, head.rstrip("/"), "", "**", tail, False)
 
 
 def without_placeholders(files: list[StoredFile], folders: list[str]) -> Listing:
@@ -62,13 +63,13 @@ def _scan_of(listed: list[StoredFile]) -> _Scan:
     return scan
 
 
-def _walk(scan: _Scan, folder: str, prefix: str, rest: str, tail: str) -> Listing:
+def _walk(scan: _Scan, folder: str, prefix: str, rest: str, tail: str, tools: bool) -> Listing:
     def relative(url: str) -> str:
         return redact(url).removesuffix(redact(tail))[len(redact(folder)) :].lstrip("/")
 
     def visible(folders: list[str]) -> bool:
         named = rest.split("/")
-        return not any(is_tool_folder(name) and name not in named for name in folders)
+        return tools or not any(is_tool_folder(name) and name not in named for name in folders)
 
     first, _, deeper = rest.partition("/")
     files, folders = without_placeholders(*scan(folder + tail, prefix, "**" in first))
@@ -84,5 +85,7 @@ def _walk(scan: _Scan, folder: str, prefix: str, rest: str, tail: str) -> Listin
     if not deeper:
         return [file for file in files if matches(relative(file.url))], folders
     inner_prefix = patterns.split_glob(deeper.partition("/")[0])[1]
-    inner = [_walk(scan, url.removesuffix(tail), inner_prefix, deeper, tail) for url in folders]
+    inner = [
+        _walk(scan, url.removesuffix(tail), inner_prefix, deeper, tail, tools) for url in folders
+    ]
     return [f for files, _ in inner for f in files], [url for _, urls in inner for url in urls]

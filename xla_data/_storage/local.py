@@ -21,7 +21,7 @@ def _failure(action: str, path: str, error: OSError) -> StorageError:
     )
 
 
-def _open_nameless(folder: str) -> BinaryIO | None:
+def _open_unnamed(folder: str) -> BinaryIO | None:
     """A file that ends with its process, even by kill -9, where the file system has such files."""
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
@@ -29,10 +29,10 @@ def _open_nameless(folder: str) -> BinaryIO | None:
     return None
 
 
-def _give_name(nameless: BinaryIO, target: str, partial: str) -> None:
+def _link(unnamed: BinaryIO, target: str, partial: str) -> None:
     # Only with a `src_dir_fd` does Python make the call that follows the link in /proc.
     link = functools.partial(
-        os.link, f"/proc/self/fd/{nameless.fileno()}", src_dir_fd=nameless.fileno()
+        os.link, f"/proc/self/fd/{unnamed.fileno()}", src_dir_fd=unnamed.fileno()
     )
     try:
         link(target)
@@ -117,8 +117,8 @@ class LocalBackend:
         partial = os.path.join(folder, f".{name[:48]}.{secrets.token_hex(6)}.tmp")
         try:
             os.makedirs(folder, exist_ok=True)
-            nameless = _open_nameless(folder)
-            stream = nameless or open(partial, "xb")  # noqa: SIM115
+            unnamed = _open_unnamed(folder)
+            stream = unnamed or open(partial, "xb")  # noqa: SIM115
         except OSError as error:
             raise _failure("write", url, error) from error
         try:
@@ -126,8 +126,8 @@ class LocalBackend:
             try:
                 stream.flush()
                 os.fsync(stream.fileno())
-                if nameless:
-                    _give_name(nameless, target, partial)
+                if unnamed:
+                    _link(unnamed, target, partial)
                 else:
                     os.replace(partial, target)
             except OSError as error:

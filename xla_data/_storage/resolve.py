@@ -5,7 +5,7 @@ import dataclasses
 import os
 import re
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -44,12 +44,15 @@ def as_list(paths: Paths) -> list[PathLike]:
 def resolve(
     urls: Sequence[str], backend_for: Callable[[str], Backend], data: DataFiles
 ) -> list[StoredFile]:
+    if repeated := [url for url, times in Counter(urls).items() if times > 1]:
+        raise UsageError(
+            f"The paths hold {redact(repeated[0])} more than once, but a dataset reads each file "
+            f"once. Remove the repeats, or repeat a dataset with xla_data.concat. {_WEIGHTS}"
+        )
     listed = list_together(urls, backend_for)
 
     def one(url: str) -> list[StoredFile]:
-        if (file := listed.get(url)) and file.size:
-            return [file]
-        return _resolve(backend_for(url), url, data)
+        return [listed[url]] if url in listed else _resolve(backend_for(url), url, data)
 
     groups = look_up(one, urls)
     files = {file.url: file for group in groups for file in group}
@@ -81,7 +84,8 @@ def list_together(
         if len(inside) > LOOKUPS_AT_ONCE:
             prefix = os.path.commonprefix(inside)  # noqa: RUF071
             with contextlib.suppress(AccessError):  # Reading an object needs no right to list.
-                listed |= {f.url: f for f in backend_for(folder).scan(folder, prefix, False)[0]}
+                files, _ = without_placeholders(*backend_for(folder).scan(folder, prefix, False))
+                listed |= {file.url: file for file in files}
     return listed
 
 
@@ -159,6 +163,8 @@ def _folder_or_glob(backend: Backend, url: str, data: DataFiles) -> tuple[str, l
             data = dataclasses.replace(data, suffixes=(*data.suffixes, ending[0].lower()))
     if shards := [file for file in files if data.accepts(basename(split_chain(file.url)[0]))]:
         return last, shards
+    if url.endswith("/") and not files and not folders and (file := backend.stat(url[:-1])):
+        return "", [file]  # As on a disk, where `normalize` drops the slash.
     raise NotFoundError(f"No {data.name} files match {redact(url)}. {_hint(url, (files, folders))}")
 
 
@@ -176,7 +182,7 @@ def _hint(url: str, listing: Listing) -> str:
 
 def _list_hint(url: str) -> str | None:
     outside_braces = re.sub(r"\{[^{}]*\}", "", url)
-    if separator := re.search(r"::|[,;]|\s(?=/|\w+://)", outside_braces):
+    if separator := re.search(r"::|[,;]|\s(?=/|\w+:/)", outside_braces):
         return (
             f"A string is one path, and is not split at {separator[0]!r}: to name several, pass a "
             "list."

@@ -12,7 +12,7 @@ import google_crc32c
 
 from xla_data._errors import CorruptRecordError, NotFoundError, StorageError, UsageError
 from xla_data._parallel import read_ahead
-from xla_data._storage.backend import AccessError, Backend, InflatedOnItsWay
+from xla_data._storage.backend import AccessError, Backend, Listing, TranscodedError
 from xla_data._storage.data_files import RECORD_FILES, DataFiles
 from xla_data._storage.files import PathLike, StoredFile, is_chain, normalize, redact
 from xla_data._storage.globs import glob
@@ -24,10 +24,12 @@ from xla_data._timing import count
 _T = TypeVar("_T")
 
 RANGE_BYTES = 4 << 20
+NO_OBJECT = "0"
+"""The version of a GCS object that does not exist."""
 
 _LOCAL = LocalBackend()
 # Up to the last "//", "/./" or "/../" in the path of a bucket's URL.
-_UNTIDY = re.compile(r"(?!http)(\w+://[^/]+)((?:/.*)?/(?:\.{0,2}/|\.{1,2}$))")
+_REDUNDANT_PARTS = re.compile(r"(?!http)(\w+://[^/]+)((?:/.*)?/(?:\.{0,2}/|\.{1,2}$))")
 
 
 class ChecksumError(StorageError):
@@ -35,7 +37,7 @@ class ChecksumError(StorageError):
 
 
 def with_second_try(download: Callable[[], _T]) -> _T:
-    """Bytes may have been damaged only on their way here, which downloading them again settles."""
+    """Downloads once more after a bad checksum, since the damage may have happened in transit."""
     try:
         return download()
     except (ChecksumError, CorruptRecordError):
@@ -75,7 +77,7 @@ class Storage:
         key = (os.getpid(), scheme, os.environ.get("STORAGE_EMULATOR_HOST", ""))
         if key not in self._backends:
             # Imported late, so that local work does not pay for urllib3.
-            from xla_data._storage.foreign import FsspecBackend
+            from xla_data._storage.fsspec_backend import FsspecBackend
             from xla_data._storage.gcs.objects import GcsBackend
             from xla_data._storage.web import HttpBackend, HubBackend
 
@@ -90,7 +92,7 @@ class Storage:
     def _locate(self, path: PathLike) -> str:
         """The URL, with "//", "." and ".." read as on a disk, unless objects are so named."""
         url = normalize(path)
-        if "::" in url or not (match := _UNTIDY.match(url)):
+        if "::" in url or not (match := _REDUNDANT_PARTS.match(url)):
             return url
         backend = self._backend(url)
         with suppress(AccessError):
@@ -139,10 +141,13 @@ class Storage:
         files, _ = self._backend(folder).scan(folder, prefix, recursive)
         return sorted(files, key=lambda file: file.url)
 
-    def glob(self, pattern: PathLike) -> tuple[builtins.list[StoredFile], builtins.list[str]]:
-        """Every file that matches, shard or not, and the URLs of the folders that do."""
+    def glob(self, pattern: PathLike, *, tool_folders: bool = False) -> Listing:
+        """Every file that matches, shard or not, and the URLs of the folders that do.
+
+        Wildcards match hidden and temporary folders only with `tool_folders`.
+        """
         pattern = self._locate(pattern)
-        return glob(self._backend(pattern), pattern)
+        return glob(self._backend(pattern), pattern, tool_folders)
 
     def read(self, file: StoredFile, start: int = 0, stop: int | None = None) -> bytes:
         """Stored bytes [start, stop), cut at the file's end.
@@ -204,7 +209,7 @@ class Storage:
         with closing(self.chunks(file)) as chunks:
             try:
                 yield from inflate(chunks, "gzip", file.url) if file.gzip_encoded else chunks
-            except InflatedOnItsWay as reply:
+            except TranscodedError as reply:
                 if reply.contents is None:
                     raise
                 count("bytes_downloaded", len(reply.contents))
@@ -223,11 +228,18 @@ class Storage:
         url = self._locate(url)
         return self._backend(url).writer(url)
 
+    def conditional_writer(self, url: PathLike, version: str) -> AbstractContextManager[BinaryIO]:
+        """As `writer`, but on GCS a ChangedError unless the object is still at `version`.
+
+        After the block, the file of a GCS object has the new version as its `generation`.
+        """
+        url = self._locate(url)
+        backend: Any = self._backend(url)
+        return backend.writer(url, version) if url.startswith("gs://") else backend.writer(url)
+
     def first_writer(self, url: PathLike) -> AbstractContextManager[BinaryIO]:
         """As `writer`, but on GCS it fails rather than replace an object, however new."""
-        url = self._locate(url)
-        backend = self._backend(url)
-        return getattr(backend, "first_writer", backend.writer)(url)
+        return self.conditional_writer(url, NO_OBJECT)
 
     def remove(self, url: PathLike) -> None:
         """Deletes one file, if it is there."""

@@ -7,7 +7,7 @@ import random
 import re
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from time import monotonic
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -25,6 +25,8 @@ from xla_data._storage.secrets import scrub
 T = TypeVar("T")
 
 _PIECE = 256 << 10
+# Reading such a body, of a 404 or a redirect, costs less than a new connection.
+_SHORT_BODY = 16 << 10
 # A reply has stalled when less than this arrives within the stall timeout.
 _PROGRESS = 64 << 10
 # A host that has never answered is more likely mistyped than down.
@@ -32,12 +34,12 @@ _FIRST_CONTACT_SECONDS = 5.0
 _NO_CONTACT = (urllib3.exceptions.NewConnectionError, urllib3.exceptions.SSLError)
 _answered: set[str] = set()
 NETWORK_ERRORS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError)
-_REFUSALS = 3
+_MAX_REJECTIONS = 3
 # Not the shared generator: back-off must not disturb the user's seeded random numbers.
 _jitter = random.SystemRandom()
 
 
-class Transient(Exception):
+class TransientError(Exception):
     """An attempt failed in a way that the next one may not."""
 
     def __init__(self, cause: str, retry_after: float = 0.0) -> None:
@@ -45,8 +47,8 @@ class Transient(Exception):
         self.retry_after = retry_after
 
 
-class Refused(Exception):
-    """A refusal that a new token may end. If it keeps coming, `error` is raised."""
+class TokenRejectedError(Exception):
+    """A 401, which a new token may cure. If it keeps coming, `error` is raised."""
 
     def __init__(self, error: StorageError) -> None:
         self.error = error
@@ -96,11 +98,11 @@ class Transport:
                 return attempt()
             except StorageError:
                 raise
-            except Refused as refusal:
-                if (refusals := refusals + 1) == _REFUSALS:
+            except TokenRejectedError as refusal:
+                if (refusals := refusals + 1) == _MAX_REJECTIONS:
                     raise refusal.error from None
                 continue
-            except Transient as error:
+            except TransientError as error:
                 cause, pause = str(error), max(pause, error.retry_after)
             except NETWORK_ERRORS as error:
                 cause = self.scrub(f"{type(error).__name__}: {error}", url)
@@ -142,6 +144,9 @@ class Transport:
         _answered.add(origin)
         try:
             yield reply
+            if reply.length_remaining is not None and reply.length_remaining <= _SHORT_BODY:
+                with suppress(TransientError, *NETWORK_ERRORS):
+                    list(self.pieces(reply))
         finally:
             if reply.length_remaining == 0:
                 reply.drain_conn()
@@ -150,7 +155,7 @@ class Transport:
             reply.release_conn()
 
     def pieces(self, reply: BaseHTTPResponse) -> Iterator[bytes]:
-        """The body as it arrives. A socket's timeout alone would wait out a drip for ever."""
+        """The body as it arrives. A socket's timeout alone never ends a very slow reply."""
         since, fresh = monotonic(), 0
         while piece := reply.read1(_PIECE, decode_content=False):
             yield piece
@@ -158,7 +163,9 @@ class Transport:
             if fresh >= _PROGRESS:
                 since, fresh = monotonic(), 0
             elif monotonic() - since > self._stall_timeout and reply.length_remaining != 0:
-                raise Transient(f"the reply stalled, with {fresh} bytes in {self._stall_timeout} s")
+                raise TransientError(
+                    f"the reply stalled, with {fresh} bytes in {self._stall_timeout} s"
+                )
 
     def read_range(
         self,
@@ -168,7 +175,7 @@ class Transport:
         request: Callable[[str], AbstractContextManager[BaseHTTPResponse]],
     ) -> bytes:
         """Bytes [start, stop), through `request(range_header)`. A retry asks only for the rest."""
-        # Sized once and handed over without a copy, so no piece outlives its turn in the CPU cache.
+        # Each piece is copied once, while it is in the CPU cache; `getvalue` then copies nothing.
         body = io.BytesIO(bytes(stop - start))
         position, cancel = start, cancellation()
 
@@ -183,7 +190,7 @@ class Transport:
                         return
                     if cancel.is_set():
                         break
-            raise Transient(f"the reply ended at byte {position}, not {stop}")
+            raise TransientError(f"the reply ended at byte {position}, not {stop}")
 
         self.retry(file.secret_url or file.url, attempt)
         return body.getvalue()
@@ -197,20 +204,20 @@ def _origin(url: str) -> str:
 def _first_byte(reply: BaseHTTPResponse, file: StoredFile, wanted: int) -> int:
     """Where in the file the reply's body starts."""
     if reply.headers.get("Content-Encoding") == "gzip" and not file.gzip_encoded:
-        raise Transient("something between here and the server compressed the reply")
+        raise TransientError("something between here and the server compressed the reply")
     if reply.status == 200:
         # The server ignored Range. Only the full length shows that it starts at the first byte.
         if reply.headers.get("Content-Length") != str(file.size):
-            raise Transient("the reply is neither the range nor the whole object")
+            raise TransientError("the reply is neither the range nor the whole object")
         return 0
     content_range = reply.headers.get("Content-Range", "")
     match = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", content_range)
     if match and match[3] not in ("*", str(file.size)):
         raise changed(file)
     if not match or int(match[1]) != wanted:
-        raise Transient(f"asked for byte {wanted} onwards, but got {content_range!r}")
+        raise TransientError(f"asked for byte {wanted} onwards, but got {content_range!r}")
     if reply.length_remaining not in (None, int(match[2]) + 1 - wanted):
-        raise Transient(f"the reply's length does not fit its range, {content_range!r}")
+        raise TransientError(f"the reply's length does not fit its range, {content_range!r}")
     return wanted
 
 

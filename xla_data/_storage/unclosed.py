@@ -1,80 +1,97 @@
-"""Makes a program fail if it lost a file by never closing its writer.
-
-The file cannot be finished on its behalf, since nothing tells whether all of it was written.
-"""
+"""Makes a program exit with status 1 if it lost a file by never closing its writer."""
 
 import atexit
 import ctypes
-import itertools
 import multiprocessing
 import multiprocessing.util
 import os
 import sys
 import warnings
+import weakref
+from collections.abc import Callable
 
 from xla_data._errors import XlaDataWarning, printable
 
-_MESSAGE = "{} was not written: its writer was never closed. Use `with`, or call close()."
+_NEVER_CLOSED = "its writer was never closed. Use `with`, or call close()."
 
-_numbers = itertools.count()
-_open: dict[int, str] = {}
-_lost: set[str] = set()
-
-
-def opened(url: str) -> int:
-    number = next(_numbers)
-    _open[number] = url
-    if number == 0 and multiprocessing.parent_process() is not None:
-        # Such a process may leave without running `atexit`.
-        multiprocessing.util.Finalize(None, _fail_worker, exitpriority=-1000)
-    return number
+_open: dict[object, tuple[str, Callable[[], object]]] = {}
+_lost: dict[str, str] = {}
+"""Why each URL was not written."""
+_worker_hook: object = None
 
 
-def closed(number: int) -> None:
-    _open.pop(number, None)
+def watch(writer: object, url: str, discard: Callable[[], object]) -> Callable[[], object]:
+    """Gives a function to call on closing. If `writer` or the process ends first, `url` is lost.
+
+    `discard` then frees what was written. It must not refer to `writer`.
+    """
+    key = object()
+    _open[key] = url, discard
+    _hook_worker_exit()
+    weakref.finalize(writer, _collected, key).atexit = False
+    return lambda: _open.pop(key, None)
 
 
-def dropped(number: int) -> None:
-    if (url := _open.pop(number, None)) is not None:
-        _lost.add(url)
-        warnings.warn(_MESSAGE.format(url), XlaDataWarning, stacklevel=1)
+def _collected(key: object) -> None:
+    if entry := _open.pop(key, None):
+        url, discard = entry
+        discard()
+        report_lost(url, _NEVER_CLOSED)
 
 
-def written(url: str) -> None:
-    """A later writer has made up for any that was dropped."""
-    _lost.discard(url)
+def report_lost(url: str, cause: str) -> None:
+    """For a failure that has no caller to be raised in."""
+    _lost[url] = cause
+    _hook_worker_exit()
+    warnings.warn(f"{url} was not written: {cause}", XlaDataWarning, stacklevel=1)
 
 
-def _report() -> bool:
-    urls = sorted({*_open.values(), *_lost})
-    _open.clear()
-    _lost.clear()
-    for url in urls:
-        print("xla_data:", printable(_MESSAGE.format(url)), file=sys.stderr, flush=True)
-    return bool(urls)
+def report_written(url: str) -> None:
+    """A later writer makes up for one that was lost."""
+    _lost.pop(url, None)
+
+
+def has_crashed() -> bool:
+    """Whether an uncaught exception is ending the program."""
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+
+
+def _settle_losses() -> bool:
+    for url, discard in list(_open.values()):
+        discard()
+        _lost[url] = _NEVER_CLOSED
+    for url, cause in _lost.items():
+        print(printable(f"xla_data: {url} was not written: {cause}"), file=sys.stderr, flush=True)
+    return bool(_lost)
+
+
+def _hook_worker_exit() -> None:
+    global _worker_hook
+    if _worker_hook is None and multiprocessing.parent_process() is not None:
+        # Such a process may end without running `atexit`.
+        _worker_hook = multiprocessing.util.Finalize(None, _fail_worker, exitpriority=-1000)
 
 
 def _fail_worker() -> None:
-    if _report():
+    if _settle_losses():
         sys.stdout.flush()
         os._exit(1)
 
 
 @atexit.register
 def _fail_at_exit() -> None:
-    # After an uncaught exception the status is a failure already.
-    if _report() and not hasattr(sys, "last_value"):
+    if _settle_losses() and not has_crashed():
         # Python ignores what an exit handler raises, and `os._exit` here would lose the buffers of
         # the program's other files. So the C library calls _exit(1) once Python has shut down.
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
-def _forget_the_parents() -> None:
-    global _numbers
-    _numbers = itertools.count()
+def _reset_after_fork() -> None:
+    global _worker_hook
+    _worker_hook = None
     _open.clear()
     _lost.clear()
 
 
-os.register_at_fork(after_in_child=_forget_the_parents)
+os.register_at_fork(after_in_child=_reset_after_fork)

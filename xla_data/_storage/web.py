@@ -11,10 +11,17 @@ import urllib3
 from urllib3 import BaseHTTPResponse
 
 from xla_data._errors import StorageError, UsageError
-from xla_data._storage.backend import AccessError, changed
+from xla_data._storage.backend import AccessError, Listing, changed
 from xla_data._storage.files import StoredFile, redact
-from xla_data._storage.foreign import FsspecBackend, describe
-from xla_data._storage.transport import Transient, Transport, basic_login, is_transient, retry_after
+from xla_data._storage.fsspec_backend import FsspecBackend, describe
+from xla_data._storage.patterns import has_wildcard
+from xla_data._storage.transport import (
+    TransientError,
+    Transport,
+    basic_login,
+    is_transient,
+    retry_after,
+)
 
 _MAX_REDIRECTS = 10
 _GONE = (404, 410)
@@ -52,7 +59,7 @@ def _request(
 
 def _check_status(reply: BaseHTTPResponse, url: str) -> None:
     if is_transient(reply.status):
-        raise Transient(f"HTTP {reply.status}", retry_after(reply))
+        raise TransientError(f"HTTP {reply.status}", retry_after(reply))
     if reply.status not in (200, 206):
         raise (AccessError if reply.status in (401, 403) else StorageError)(
             f"{redact(url)}: the request was refused (HTTP {reply.status}). Check the URL and its "
@@ -129,6 +136,12 @@ class HubBackend(FsspecBackend):
             self._listed_at = monotonic()
         return self._system, url.removeprefix("hf://").rstrip("/")
 
+    def scan(self, folder: str, prefix: str, recursive: bool) -> Listing:
+        # Its parent's listing, which is kept, shows that a pattern is no folder's name.
+        if has_wildcard(folder) and not self._call(folder, "list", lambda hub, at: hub.isdir(at)):
+            return [], []
+        return super().scan(folder, prefix, recursive)
+
     def read(self, file: StoredFile, start: int, stop: int) -> bytes:
         if file.url.startswith("hf://buckets/"):
             return super().read(file, start, stop)
@@ -145,11 +158,10 @@ class HubBackend(FsspecBackend):
 
         @contextlib.contextmanager
         def request(span: str) -> Iterator[BaseHTTPResponse]:
-            headers = {"Range": span}
-            with _request(self._transport, "GET", address, private, headers, check_version) as (
-                reply,
-                _,
-            ):
+            sent = _request(
+                self._transport, "GET", address, private, {"Range": span}, check_version
+            )
+            with sent as (reply, _):
                 _check_range_reply(reply, file)
                 yield reply
 

@@ -13,7 +13,7 @@ from xla_data._storage.files import PathLike, StoredFile, normalize
 from xla_data._storage.patterns import has_wildcard
 from xla_data._storage.seekable import open_seekable
 from xla_data._storage.store import Storage
-from xla_data.compat._drafts import Draft, TextDraft
+from xla_data.compat._spooled import SpooledFile, SpooledTextFile
 
 CLOUD_STORAGE_PREFIX = "gs://"
 
@@ -64,7 +64,7 @@ def list(path: PathLike) -> builtins.list[GcsBlob]:
             return [stat(url)]
         if not has_wildcard(url):
             return []
-    files, folders = _storage.glob(url + "*" if url.endswith("/") else url)
+    files, folders = _storage.glob(url + "*" if url.endswith("/") else url, tool_folders=True)
     return sorted([*map(_blob, files), *map(_folder, folders)])
 
 
@@ -76,7 +76,10 @@ def remove(path: PathLike) -> None:
 def rmtree(path: PathLike) -> None:
     """Deletes every object under a folder; for a pattern with `*`, the objects that match."""
     url = _url(path)
-    files = _storage.glob(url)[0] if "*" in url else _storage.list(url, recursive=True)
+    if "*" in url:
+        files, _ = _storage.glob(url, tool_folders=True)
+    else:
+        files = _storage.list(url, recursive=True)
     in_parallel(_storage.remove, [file.url for file in files], 16)
     if "*" not in url:
         _remove_placeholders(url.rstrip("/"))
@@ -113,7 +116,8 @@ def open(path: PathLike, mode: str = "r", encoding: str | None = None) -> IO[Any
     """Opens an object in mode "r", "w", "a", "r+", "w+" or "a+", each with or without "b".
 
     Writes reach the bucket on `flush` and `close`. A `with` block that ends in an error drops
-    those since the last flush, so that half a file never replaces a whole one.
+    those since the last flush, so that half a file never replaces a whole one. Appends of several
+    writers are all kept; in mode "r+", an object that another has replaced meanwhile is an error.
     """
     url = _url(path)
     kind = mode.replace("b", "", 1) if "b" in mode else mode.replace("t", "", 1)
@@ -122,8 +126,8 @@ def open(path: PathLike, mode: str = "r", encoding: str | None = None) -> IO[Any
     if kind == "r":
         stream = open_seekable(_storage, _storage.stat(url))
         return stream if "b" in mode else io.TextIOWrapper(stream, encoding or "utf-8")
-    draft: Any = Draft(_storage, url, kind[0], encoding or "utf-8")
-    return draft if "b" in mode else TextDraft(draft, encoding or "utf-8", write_through=True)
+    file: Any = SpooledFile(_storage, url, kind[0], encoding or "utf-8")
+    return file if "b" in mode else SpooledTextFile(file, encoding or "utf-8", write_through=True)
 
 
 def generic_open(path: PathLike, mode: str = "r", encoding: str | None = None) -> IO[Any]:

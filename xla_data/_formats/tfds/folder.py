@@ -115,7 +115,6 @@ def _tfrecord_splits(info: Any, url: str) -> dict[str, list[Shard]]:
 
 
 def _files(storage: Storage, root: str, shards: Sequence[Shard]) -> list[StoredFile]:
-    nested = any("/" in shard.name for shard in shards)
-    listed = {file.url: file for file in storage.list(root, recursive=nested)}
-    urls = [redact(join(root, shard.name)) for shard in shards]
-    return [listed.get(url) or absent(url) for url in urls]
+    urls = [join(root, shard.name) for shard in shards]
+    found = storage.find_all(urls)
+    return [file or absent(redact(url)) for url, file in zip(urls, found, strict=True)]

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -35,9 +36,6 @@ class TFRecordWriter:
     closes a writer gets no file either, and exits with status 1.
     """
 
-    _open = False
-    _failure: BaseException | None = None
-
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -49,12 +47,14 @@ class TFRecordWriter:
         self._deflater = _deflater(compression or _compression_named(self._url))
         self._pending: list[bytes] = []
         self._pending_bytes = 0
+        self._failure: BaseException | None = None
         self._lock = threading.RLock()
         self._stack = ExitStack()
         self._file = self._stack.enter_context(Storage(storage_options).writer(path))
-        self._pid = os.getpid()
         self._open = True
-        self._registration = unclosed.opened(self._url)
+        # An unclosed file cannot be finished for the user: an exception also drops a writer.
+        discard = partial(self._stack.__exit__, UsageError, UsageError("Never closed."), None)
+        self._unwatch = unclosed.watch(self, self._url, discard)
 
     def write(self, record: Mapping[str, Any] | bytes) -> None:
         """Adds bytes as they are, or a dict as an `Example`. A refused record writes nothing."""
@@ -90,9 +90,9 @@ class TFRecordWriter:
             if self._open:
                 self._flush(last=True)
                 self._open = False
-                unclosed.closed(self._registration)
+                self._unwatch()
                 self._stack.close()
-                unclosed.written(self._url)
+                unclosed.report_written(self._url)
 
     def __enter__(self) -> "TFRecordWriter":
         return self
@@ -104,13 +104,6 @@ class TFRecordWriter:
             self.close()
         else:
             self._discard(error)
-
-    def __del__(self) -> None:
-        # Finishing the file here could publish half of one: an exception also drops a writer.
-        if self._open and self._pid == os.getpid():
-            self._open = False
-            self._stack.__exit__(UsageError, UsageError("The writer was never closed."), None)
-            unclosed.dropped(self._registration)
 
     def _flush(self, last: bool) -> None:
         try:
@@ -129,7 +122,7 @@ class TFRecordWriter:
         with self._lock:
             if self._open:
                 self._open = False
-                unclosed.closed(self._registration)
+                self._unwatch()
                 self._stack.__exit__(type(error), error, error.__traceback__)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from xla_data._errors import StorageError, UsageError
 from xla_data._storage.gcs.tokens import Tokens, is_outage
 from xla_data._storage.secrets import scrub
-from xla_data._storage.transport import Transient
+from xla_data._storage.transport import TransientError
 
 SIGN_IN = (
     "Run `gcloud auth application-default login`, set GOOGLE_APPLICATION_CREDENTIALS, "
@@ -45,7 +45,7 @@ class Access:
         return {"userProject": payer}
 
     def headers(self, url: str) -> dict[str, str]:
-        """Raises Transient where a later attempt may get a token."""
+        """Raises TransientError where a later attempt may get a token."""
         if self._anonymous:
             return {}
         try:
@@ -53,7 +53,7 @@ class Access:
             return {} if self._tokens is None else self._tokens.headers()
         except Exception as error:
             if is_outage(error):
-                raise Transient("the token service cannot be reached") from None
+                raise TransientError("the token service cannot be reached") from None
             # The text of these errors can quote the key file or the token.
             raise StorageError(
                 f"Cannot reach {url}: the credentials do not work ({type(error).__name__}). "
@@ -94,7 +94,7 @@ class Access:
         if self._tokens is None:
             return f"No credentials were found, so access was anonymous. {SIGN_IN}."
         if status == 401:
-            return f"A new token was refused too. {SIGN_IN}."
+            return f"The token was refused repeatedly. {SIGN_IN}."
         return (
             "Grant this account a role on the bucket (roles/storage.objectViewer to read, "
             "roles/storage.objectUser to write), or sign in as another."

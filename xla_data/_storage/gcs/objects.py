@@ -12,7 +12,7 @@ from urllib.parse import quote
 from urllib3 import BaseHTTPResponse
 
 from xla_data._errors import StorageError, UsageError
-from xla_data._storage.backend import InflatedOnItsWay, Listing, changed
+from xla_data._storage.backend import Listing, TranscodedError, changed
 from xla_data._storage.files import StoredFile
 from xla_data._storage.gcs.transport import GcsTransport
 from xla_data._storage.gcs.upload import Upload
@@ -83,7 +83,7 @@ class GcsBackend:
             ) as reply:
                 _check_version(reply, file)
                 if _is_inflated(reply, file):
-                    error = InflatedOnItsWay(
+                    error = TranscodedError(
                         f"{file.url} has Content-Encoding: gzip and came inflated, so it cannot be "
                         "read by ranges. Check any proxy between here and GCS."
                     )
@@ -94,14 +94,9 @@ class GcsBackend:
 
         return self._transport.read_range(file, start, stop, request)
 
-    def writer(self, url: str) -> contextlib.AbstractContextManager[BinaryIO]:
-        return self._writer(url, {})
-
-    def first_writer(self, url: str) -> contextlib.AbstractContextManager[BinaryIO]:
-        return self._writer(url, {"ifGenerationMatch": "0"})
-
     @contextlib.contextmanager
-    def _writer(self, url: str, conditions: Mapping[str, str]) -> Iterator[BinaryIO]:
+    def writer(self, url: str, if_generation: str | None = None) -> Iterator[BinaryIO]:
+        conditions = {"ifGenerationMatch": if_generation} if if_generation else {}
         bucket, name = _split(url)
         if not name or name.endswith("/"):
             raise UsageError(f"Cannot write {url}: it names a folder. Add a file name.")

@@ -8,13 +8,13 @@ from time import monotonic
 from typing import Any
 
 from xla_data._parallel import Task, submit
-from xla_data._storage.transport import Transient, is_transient
+from xla_data._storage.transport import TransientError, is_transient
 
 _REFRESH_AHEAD_SECONDS = 300.0
 _USABLE_SECONDS = 5.0
 _REFRESH_PAUSE_SECONDS = 5.0
 # How long one request waits for a refresh that it could do without.
-_PATIENCE_SECONDS = 1.0
+_OPTIONAL_WAIT_SECONDS = 1.0
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -27,7 +27,7 @@ def is_outage(error: BaseException) -> bool:
     from google.auth.exceptions import TransportError
 
     return any(
-        isinstance(cause, TransportError | Transient) or getattr(cause, "retryable", False)
+        isinstance(cause, TransportError | TransientError) or getattr(cause, "retryable", False)
         for cause in _causes(error)
     )
 
@@ -55,9 +55,13 @@ class Tokens:
                 self._refresh = submit(self._fetch_token, detached=True)
             refresh = self._refresh
         if refresh is not None and needed:
-            refresh.result()
+            try:
+                refresh.result()
+            except Exception:
+                if self._seconds_left() < _USABLE_SECONDS:
+                    raise
         elif refresh is not None and started:
-            refresh.wait(_PATIENCE_SECONDS)
+            refresh.wait(_OPTIONAL_WAIT_SECONDS)
         return self._applied()
 
     def reject(self, headers: Mapping[str, str]) -> None:
@@ -91,7 +95,9 @@ class Tokens:
         except Exception as error:
             # google-auth takes a 502 for a refusal.
             if statuses and is_transient(statuses[-1]):
-                raise Transient(f"HTTP {statuses[-1]}") from error
+                raise TransientError(f"HTTP {statuses[-1]}") from error
+            # A bare token cannot be renewed. The server may yet take it at another attempt.
+            self._rejected &= is_outage(error)
             raise
         finally:
             self._next_refresh = monotonic() + _REFRESH_PAUSE_SECONDS

@@ -13,12 +13,12 @@ from urllib.parse import quote, urlencode
 from urllib3 import BaseHTTPResponse
 
 from xla_data._errors import StorageError
-from xla_data._storage.backend import AccessError
+from xla_data._storage.backend import AccessError, ChangedError
 from xla_data._storage.gcs.access import Access
 from xla_data._storage.transport import (
     NETWORK_ERRORS,
-    Refused,
-    Transient,
+    TokenRejectedError,
+    TransientError,
     Transport,
     is_transient,
     retry_after,
@@ -70,26 +70,28 @@ class GcsTransport(Transport):
         except ValueError:
             document = None
         if not isinstance(document, dict):
-            raise Transient("the reply is not a JSON object")
+            raise TransientError("the reply is not a JSON object")
         return document
 
     def _failure(self, url: str, reply: BaseHTTPResponse, login: Mapping[str, str]) -> Exception:
         try:
             message = str(self.document(reply)["error"]["message"])
-        except (Transient, KeyError, TypeError, *NETWORK_ERRORS):
+        except (TransientError, KeyError, TypeError, *NETWORK_ERRORS):
             message = reply.reason or ""
         cause = f"HTTP {reply.status}, {self._access.scrub(message)}"
         if is_transient(reply.status):
-            return Transient(cause, retry_after(reply))
+            return TransientError(cause, retry_after(reply))
         refusal = f"{url}: the request was refused ({cause})."
         if "requester pays" in message.lower():
             return StorageError(
                 f"{refusal} Pass storage_options={{'requester_pays': 'a-project'}}."
             )
+        if reply.status == 412:
+            return ChangedError(f"{refusal} Another writer came first; open the object again.")
         if reply.status not in (401, 403):
             return StorageError(f"{refusal} Check the bucket and the object's name.")
         error = AccessError(f"{refusal} {self._access.advice(reply.status)}")
         if reply.status == 401 and login:
             self._access.reject(login)
-            return Refused(error)
+            return TokenRejectedError(error)
         return error

@@ -14,16 +14,17 @@ import google_crc32c
 
 from xla_data._errors import StorageError
 from xla_data._storage.gcs.transport import GcsTransport
-from xla_data._storage.transport import Transient
+from xla_data._storage.transport import TransientError
 
 # Every part but the last must be a multiple of 256 KiB.
 PART_BYTES = 16 << 20
 _NO_SUCH_METHOD = (405, 501)
 _SESSION_GONE = (404, 410)
+_EXPECTED = (200, 201, 308, *_SESSION_GONE)
 _MAX_RESTARTS = 3
 
 
-class _StartAgain(StorageError):
+class _RestartError(StorageError):
     """This session cannot give the object, but a new one may."""
 
 
@@ -77,6 +78,8 @@ class Upload(io.RawIOBase):
         self._sent = self._restarts = 0
         self._crc32c = 0
         self._method = "PUT"
+        self.generation = ""
+        """Of the object, once it is committed."""
         # Begun now, so that a refusal comes before the caller has done the work.
         self._session = transport.retry(url, self._begin)
 
@@ -121,7 +124,7 @@ class Upload(io.RawIOBase):
                 for each in earlier:
                     self._send(each, last=False)
                 return self._send(part, last)
-            except _StartAgain as error:
+            except _RestartError as error:
                 self._restarts += 1
                 if not self._sent_parts.is_whole:
                     raise StorageError(
@@ -148,7 +151,7 @@ class Upload(io.RawIOBase):
             # Keep to our own endpoint, whichever host the reply names.
             location = urlsplit(reply.headers.get("Location", ""))
         if not location.query:
-            raise Transient("the reply names no upload session")
+            raise TransientError("the reply names no upload session")
         return f"{location.path}?{location.query}"
 
     def _send(self, part: bytes, last: bool) -> None:
@@ -167,13 +170,7 @@ class Upload(io.RawIOBase):
                 **({"X-Goog-Hash": f"crc32c={checksum}"} if last else {}),
             }
             body = part[first - self._sent :]
-            expect = (
-                200,
-                201,
-                308,
-                *_SESSION_GONE,
-                *(_NO_SUCH_METHOD if self._method == "PUT" else ()),
-            )
+            expect = _EXPECTED + _NO_SUCH_METHOD * (self._method == "PUT")
             with self._transport.request(
                 self._url, self._method, self._session, headers=headers, body=body, expect=expect
             ) as reply:
@@ -185,9 +182,11 @@ class Upload(io.RawIOBase):
                     kept = reply.headers.get("Range")
                     return int(kept.rpartition("-")[2]) + 1 if kept else 0
                 if reply.status in _SESSION_GONE:
-                    raise _StartAgain(f"{self._url}: GCS ended the upload (HTTP {reply.status}).")
-                if self._transport.document(reply).get("crc32c", checksum) != checksum:
-                    raise _StartAgain(f"{self._url}: its CRC32C shows damage on the way.")
+                    raise _RestartError(f"{self._url}: GCS ended the upload (HTTP {reply.status}).")
+                item = self._transport.document(reply)
+                self.generation = str(item.get("generation", ""))
+                if item.get("crc32c", checksum) != checksum:
+                    raise _RestartError(f"{self._url}: its CRC32C shows damage on the way.")
                 return None
 
         def attempt() -> None:
@@ -197,16 +196,16 @@ class Upload(io.RawIOBase):
             first = put(end) if first is None else first
             if first is not None and (first < end or last):
                 if first < self._sent:
-                    raise _StartAgain(f"{self._url}: GCS lost part of the upload.")
+                    raise _RestartError(f"{self._url}: GCS lost part of the upload.")
                 first = put(first)
             if first is not None and (first < end or last):
                 stored = first
-                raise Transient(f"only {first} of {end} bytes were stored")
+                raise TransientError(f"only {first} of {end} bytes were stored")
 
         try:
             self._transport.retry(self._url, attempt)
         except StorageError as error:
             if "CRC32C" in str(error).removeprefix(self._url):
-                raise _StartAgain(f"{self._url}: its CRC32C shows damage on the way.") from None
+                raise _RestartError(f"{self._url}: its CRC32C shows damage on the way.") from None
             raise
         self._sent, self._crc32c = end, crc32c

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, TypeVar, cast
 from xla_data._errors import StorageError, UsageError, XlaDataError
 from xla_data._storage.backend import AccessError, Listing, changed
 from xla_data._storage.files import StoredFile, is_chain, redact, split_chain
-from xla_data._storage.transport import Transient, Transport, is_transient
+from xla_data._storage.transport import TransientError, Transport, is_transient
 
 _T = TypeVar("_T")
 
@@ -29,7 +29,7 @@ class FsspecBackend:
         self._options = options
         self._transport = Transport(options, deadline, stall_timeout)
         # Blocking file systems, such as FTP and ZIP, share one connection or handle.
-        self._one_at_a_time = threading.RLock()
+        self._lock = threading.RLock()
 
     def _connect(self, url: str) -> tuple[Any, str]:
         import fsspec
@@ -39,7 +39,7 @@ class FsspecBackend:
         return system, path
 
     def _call(self, url: str, action: str, operation: Callable[[Any, str], _T]) -> _T:
-        """`operation(file_system, path)`, retried. Nothing at that path is a `_Missing` error."""
+        """`operation(file_system, path)`, retried. If nothing is there, a `_MissingError`."""
         if "::" in url and not is_chain(url):
             # fsspec would cut the URL there, and read or overwrite another file.
             raise UsageError(
@@ -49,11 +49,11 @@ class FsspecBackend:
 
         def attempt() -> _T:
             try:
-                with self._one_at_a_time:
+                with self._lock:
                     system, path = self._connect(url)
-                with contextlib.nullcontext() if system.async_impl else self._one_at_a_time:
+                with contextlib.nullcontext() if system.async_impl else self._lock:
                     return operation(system, path)
-            except (XlaDataError, Transient):
+            except (XlaDataError, TransientError):
                 raise
             except Exception as error:
                 raise self._failure(url, action, error) from None
@@ -67,12 +67,12 @@ class FsspecBackend:
         status = status if isinstance(status, int) else 0
         cause = self._transport.scrub(f"{type(root).__name__}: {root}", url)
         if is_transient(status) or _BROKEN_CONNECTION & {c.__name__ for c in type(root).__mro__}:
-            return Transient(cause)
+            return TransientError(cause)
         kind = StorageError
         if status in (401, 403) or isinstance(error, PermissionError):
             kind = AccessError
         elif isinstance(error, FileNotFoundError | NotADirectoryError):
-            kind = _Missing
+            kind = _MissingError
         return kind(
             f"Cannot {action} {redact(url)}: {cause}. Check the URL and storage_options, "
             "and that the package for its protocol is installed."
@@ -81,7 +81,7 @@ class FsspecBackend:
     def stat(self, url: str) -> StoredFile | None:
         try:
             info = self._call(url, "read", lambda system, path: system.info(path))
-        except _Missing:
+        except _MissingError:
             return None
         return describe(url, info) if info["type"] == "file" else None
 
@@ -93,7 +93,7 @@ class FsspecBackend:
 
         try:
             path, infos = self._call(folder, "list", listing)
-        except _Missing:
+        except _MissingError:
             return [], []
         head, tail = split_chain(folder)
         files, folders = [], []
@@ -115,7 +115,7 @@ class FsspecBackend:
 
         def read(system: Any, path: str) -> bytes:
             # The default `cat_file` opens a file, which would read ahead beyond the range.
-            opens = type(system).cat_file is AbstractFileSystem.cat_file
+            opens = getattr(system.cat_file, "__func__", None) is AbstractFileSystem.cat_file
             data = system.cat_file(
                 path, start=start, end=stop, **({"cache_type": "none"} if opens else {})
             )
@@ -126,13 +126,15 @@ class FsspecBackend:
             if len(data) == file.size:
                 return bytes(data[start:stop])
             if len(data) != stop - start:
-                raise Transient(f"asked for {stop - start} bytes at byte {start}, got {len(data)}")
+                raise TransientError(
+                    f"asked for {stop - start} bytes at byte {start}, got {len(data)}"
+                )
             return bytes(data)
 
         url = file.secret_url or file.url
         try:
             return self._call(url, "read", read)
-        except _Missing:
+        except _MissingError:
             raise changed(file, "was deleted") from None
 
     @contextlib.contextmanager
@@ -152,11 +154,11 @@ class FsspecBackend:
             self._call(url, "write", upload)
 
     def remove(self, url: str) -> None:
-        with contextlib.suppress(_Missing):
+        with contextlib.suppress(_MissingError):
             self._call(url, "remove", lambda system, path: system.rm_file(path))
 
 
-class _Missing(StorageError):
+class _MissingError(StorageError):
     pass
 
 
