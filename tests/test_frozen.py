@@ -13,6 +13,7 @@ import xla_data as xd
 from tests.datasets.cached.sources import assert_same, everything
 from tests.frozen import recipes
 from tests.frozen.recipes import V1
+from xla_data._cache import manage
 from xla_data._cli.main import app
 
 STATES = json.loads((V1 / "states.json").read_text())
@@ -74,9 +75,8 @@ def test_caches_give_back_every_type_of_sample(bucket, tmp_path, name, version, 
     path = f"gs://bucket/caches/{name}" if remote else copy_of(f"caches/{name}", tmp_path)
     expected = recipes.typed_samples()
     assert_same(everything(xd.CachedDataset(None, path)), expected)
-    xd.CachedDataset(expected, path, version=version)  # Raises if it takes the cache for stale.
-    unused = xd.CachedDataset([None] * len(expected), path, version=version, spot_check=False)
-    assert_same(everything(unused), expected)
+    assert_same(everything(xd.CachedDataset(expected, path, version=version)), expected)
+    assert len(manage.describe(path)) == 1
 
 
 @pytest.mark.filterwarnings("error::xla_data.XlaDataWarning")

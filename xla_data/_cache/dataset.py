@@ -1,7 +1,6 @@
 """`CachedDataset`: reads what is stored, and computes and stores the rest."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,17 +13,19 @@ from xla_data._cache.codec.decode import decode, inflate
 from xla_data._cache.codec.encode import deflate
 from xla_data._cache.codec.layout import Layout
 from xla_data._cache.codec.unstack import unstack, unstacks
-from xla_data._cache.legacy import LegacyStore
-from xla_data._cache.notice import Notice
-from xla_data._cache.opening import Place, open_alone, open_for
+from xla_data._cache.folders import CachePath
+from xla_data._cache.opening import Options, open_alone, open_for
 from xla_data._cache.source import Source
 from xla_data._cache.store import Damage, Found
+from xla_data._cache.torch_xla_store import TorchXlaStore
+from xla_data._cache.warn_once import WarnOnce
 from xla_data._errors import CorruptRecordError, NotFoundError, StorageError, UsageError
 from xla_data._fingerprint.digest import fingerprint
 from xla_data._native import _core
 from xla_data._ops.dataset import Dataset, Lookahead, RngKey, Upcoming
 from xla_data._ops.error_context import describe
 from xla_data._ops.nesting import joined
+from xla_data._ops.rng import NO_EPOCH
 from xla_data._order.order import Indices, Order, OrderRequest
 from xla_data._storage.file_cache import FileCache
 from xla_data._storage.files import PathLike, normalize
@@ -40,8 +41,9 @@ class CachedDataset(Dataset):
         path: A folder, local or such as `gs://bucket/folder`. Processes and hosts may share it.
         max_files_per_folder: Accepted for torch_xla's sake; samples are packed into segments.
         compress: Whether to deflate new samples. None follows the cache, and is off for a new one.
-        version: Part of the key. Change it when the source changes in a way that we cannot see.
-        spot_check: Whether opening recomputes up to 8 samples, to catch a changed or random source.
+        version: Part of the key. Required where the source reads from a server or the like.
+        freeze: Whether to accept a random source, and keep one draw of each sample.
+        spot_check: Whether opening recomputes a few samples, to catch what the key cannot see.
         cache: The `FileCache` that holds local copies when `path` is remote.
         storage_options: For the remote file system.
     """
@@ -54,31 +56,35 @@ class CachedDataset(Dataset):
         compress: bool | None = None,
         *,
         version: Any = None,
+        freeze: bool = False,
         spot_check: bool = True,
         cache: FileCache | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if compress not in (None, True, False):
             raise UsageError(f"compress must be True, False or None, not {compress!r}.")
+        if freeze not in (True, False):
+            raise UsageError(f"freeze must be True or False, not {freeze!r}.")
         if not isinstance(cache, FileCache | None):
             raise UsageError(f"cache must be a FileCache(path, limit) or None, not {cache!r}.")
-        place = Place(normalize(path), Storage(storage_options), cache)
+        place = CachePath(normalize(path), Storage(storage_options), cache)
         version = manifest.version_text(version)
         self._storage = place.storage
         self._source = None if data_set is None else Source(data_set)
         if self._source is None:
             opened = open_alone(place, version)
         else:
-            wanted = replace(self._source.manifest(version), compress=bool(compress))
-            opened = open_for(place, self._source, wanted, spot_check)
+            options = Options(version, bool(compress), spot_check, freeze)
+            opened = open_for(place, self._source, options)
         self._folder, self._manifest, self._store = opened.folder, opened.manifest, opened.store
+        self._created_at = opened.created if isinstance(opened.store, TorchXlaStore) else None
         self._rules = opened.manifest.collate
         self._compress = opened.manifest.compress if compress is None else bool(compress)
         self._layout: Layout | None = None
         """Of the last batch, if one gather could have made it: the guess for the next."""
         self._writable = True
         self._created = opened.unwritable is None
-        self._write_notice, self._damage_notice = Notice(), Notice()
+        self._write_warning, self._damage_warning = WarnOnce(), WarnOnce()
         if opened.unwritable is not None:
             self._stop_writing(opened.unwritable)
 
@@ -161,7 +167,7 @@ class CachedDataset(Dataset):
                     f"{what} Open the cache with its source dataset and read that sample, which "
                     "recomputes it, or copy the cache again."
                 )
-            self._damage_notice.give(f"{what} It is recomputed, as any others will be.")
+            self._damage_warning.warn(f"{what} It is recomputed, as any others will be.")
         elif self._source is None:
             raise NotFoundError(
                 f"Sample {index} is not stored in {self._folder}, and there is no source to "
@@ -178,7 +184,7 @@ class CachedDataset(Dataset):
         """The source's own batch, stored on its way by; None where samples must be made instead."""
         if self._source is None or not (self._source.reads_batches and unstacks(layout)):
             return None
-        batch = self._source.dataset._batch(indices, RngKey())
+        batch = self._source.dataset._batch(indices, NO_EPOCH)
         runs = unstack(batch, layout, indices)
         if runs is None:
             self._source.reads_batches = False  # Or every batch might be computed twice.
@@ -198,17 +204,17 @@ class CachedDataset(Dataset):
 
     def _stop_writing(self, error: Exception) -> None:
         self._writable = False
-        self._write_notice.give(
+        self._write_warning.warn(
             f"Cannot write to the cache {self._folder}: {str(error).rstrip('.')}. Training goes "
             "on, and samples that are not stored yet come from the source in every epoch."
         )
 
     @property
     def _runs_python(self) -> bool:
-        if isinstance(self._store, LegacyStore):
+        if isinstance(self._store, TorchXlaStore):
             return True
         source = self._source
-        return source is not None and source.dataset._runs_python and not self._store.held().all()
+        return source is not None and source.dataset._runs_python and not self._store.stored().all()
 
     @property
     def _shapes_vary(self) -> bool:
@@ -220,10 +226,17 @@ class CachedDataset(Dataset):
     def _identity(self) -> dict[str, Any]:
         return self._manifest.identity
 
+    def _content_digest(self) -> str | None:
+        source = self._source
+        return self._manifest.content if source is None else source.dataset._content_digest()
+
     def _fingerprint(self) -> str:
-        # The key of a foreign source says little, so tell apart each cache that was made of one.
         facts = self._manifest
-        return fingerprint("cached", facts.key, facts.fingerprint or facts.probe or facts.id)
+        # Frozen samples are those of this very cache, and so are any whose key says too little.
+        keyed = facts.key_version > 1 and not facts.random
+        return fingerprint(
+            "cached", facts.key, facts.fingerprint if keyed else (facts.id, self._created_at)
+        )
 
     def _order(self, request: OrderRequest) -> Order | None:
         return self._store.order(request, None if self._source is None else self._source.dataset)
@@ -237,12 +250,12 @@ class CachedDataset(Dataset):
 
     def _lookahead(self, upcoming: Upcoming) -> Lookahead | None:
         source = self._source
-        if source is None or isinstance(self._store, LegacyStore) or self._store.held().all():
+        if source is None or isinstance(self._store, TorchXlaStore) or self._store.stored().all():
             return self._store.lookahead(upcoming)
 
         def misses(batch: int) -> Indices | None:
             indices = upcoming(batch)
-            return None if indices is None else indices[self._store.lacks(indices)]
+            return None if indices is None else indices[self._store.missing(indices)]
 
         def both_sides() -> Iterator[Lookahead | None]:
             yield self._store.lookahead(upcoming)

@@ -73,11 +73,11 @@ class LocalStore(Store):
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalStore, (self._folder, len(self._places), self._first)
 
-    def held(self) -> Mask:
+    def stored(self) -> Mask:
         self._refresh()
         return self._places.view(_PLACE)["size"] != 0
 
-    def lacks(self, indices: Indices, *, look: bool = False) -> Mask:
+    def missing(self, indices: Indices, *, look: bool = False) -> Mask:
         if look:
             self._refresh()
         return self._look_up(indices)["size"] == 0
@@ -115,7 +115,7 @@ class LocalStore(Store):
             found[row] = payload
         return found
 
-    def workplace(self) -> str:
+    def lock_folder(self) -> str:
         return self._folder
 
     def append(self, indices: Indices, payloads: list[bytes]) -> None:

@@ -1,6 +1,7 @@
 """What `xla-data cache` does with the folders of a `CachedDataset`. Results are JSON-safe."""
 
 import dataclasses
+import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,9 +10,9 @@ import numpy as np
 from xla_data._cache import manifest
 from xla_data._cache.codec.decode import inflate
 from xla_data._cache.codec.encode import deflate
-from xla_data._cache.legacy import LegacyStore
-from xla_data._cache.opening import Opened, Place, create
+from xla_data._cache.folders import CachePath, Opened
 from xla_data._cache.store import Damage, Found, Store
+from xla_data._cache.torch_xla_store import TorchXlaStore
 from xla_data._errors import NotFoundError, StaleCacheError
 from xla_data._order.order import Indices
 from xla_data._progress import progress
@@ -24,19 +25,19 @@ _READ_BYTES = 32 << 20
 
 def describe(path: PathLike, storage_options: Options = None) -> list[dict[str, Any]]:
     """One row for each cache at `path`; none if it is not such a folder."""
-    place = Place(normalize(path), Storage(storage_options))
+    place = CachePath(normalize(path), Storage(storage_options))
     return [_row(place, opened) for opened in _every(place)]
 
 
 def verify(path: PathLike, storage_options: Options = None) -> list[dict[str, Any]]:
     """Reads every sample. Each row gains the indices that are "damaged" and a count "missing"."""
-    place = Place(normalize(path), Storage(storage_options))
+    place = CachePath(normalize(path), Storage(storage_options))
     rows = []
     for opened in _every(place):
         row = _row(place, opened)
         damaged = [
             index
-            for indices, found in _read(opened.store, opened.store.held(), "Verifying")
+            for indices, found in _read(opened.store, opened.store.stored(), "Verifying")
             for index, one in zip(indices.tolist(), found, strict=True)
             if not isinstance(one, bytes)
         ]
@@ -56,17 +57,21 @@ def convert(
     It deletes nothing, and a second run does only what the first left undone.
     """
     storage = Storage(storage_options)
-    legacy = LegacyStore.find(storage, normalize(source))
+    legacy = TorchXlaStore.find(storage, normalize(source))
     if legacy is None:
         raise NotFoundError(
             f"{normalize(source)} has no METADATA file, so it is not a folder of torch_xla's "
             "CachedDataset. Check the path."
         )
-    place = Place(normalize(destination or source), storage)
-    held = legacy.held()
-    opened = _target(place, legacy, dataclasses.replace(legacy.manifest(), compress=compress))
+    place = CachePath(normalize(destination or source), storage)
+    stored = legacy.stored()
+    opened = _target(
+        place,
+        legacy,
+        dataclasses.replace(legacy.manifest(), compress=compress, id=secrets.token_hex(8)),
+    )
     damaged: dict[int, str] = {}
-    for indices, found in _read(legacy, held & ~opened.store.held(), "Converting"):
+    for indices, found in _read(legacy, stored & ~opened.store.stored(), "Converting"):
         payloads = [one for one in found if isinstance(one, bytes)]
         sound = np.array([isinstance(one, bytes) for one in found])
         opened.store.append(indices[sound], list(map(deflate, payloads)) if compress else payloads)
@@ -77,23 +82,23 @@ def convert(
     return {
         **row,
         "damaged": list(damaged),
-        "missing": int((~held & ~opened.store.held()).sum()),
+        "missing": int((~stored & ~opened.store.stored()).sum()),
         "reason": next(iter(damaged.values()), None),
     }
 
 
-def _target(place: Place, legacy: LegacyStore, facts: manifest.Manifest) -> Opened:
+def _target(place: CachePath, legacy: TorchXlaStore, facts: manifest.Manifest) -> Opened:
     from_before = [one for one in place.open_all() if one.manifest.key == facts.key]
     if not from_before:
-        first = legacy.read_each(np.flatnonzero(legacy.held())[:1])
+        first = legacy.read_each(np.flatnonzero(legacy.stored())[:1])
         size = len(first[0]) if first and isinstance(first[0], bytes) else 1 << 16
-        opened = create(place, facts, lambda: size)
+        opened = place.create(facts, lambda: size)
         if opened.unwritable is not None:
             raise opened.unwritable
         return opened
     (opened,) = from_before
-    shared = np.flatnonzero(opened.store.held() & legacy.held())[:4]
-    for ours, theirs in zip(opened.store.peek(shared), legacy.peek(shared), strict=True):
+    shared = np.flatnonzero(opened.store.stored() & legacy.stored())[:4]
+    for ours, theirs in zip(opened.store.read_each(shared), legacy.read_each(shared), strict=True):
         if isinstance(ours, bytes) and isinstance(theirs, bytes) and inflate(ours) != theirs:
             raise StaleCacheError(
                 f"{opened.folder} holds other samples than {legacy.folder}. Convert into another "
@@ -102,19 +107,19 @@ def _target(place: Place, legacy: LegacyStore, facts: manifest.Manifest) -> Open
     return opened
 
 
-def _every(place: Place) -> list[Opened]:
-    return [one for one in [*place.open_all(), place.open_legacy()] if one]
+def _every(place: CachePath) -> list[Opened]:
+    return [one for one in [*place.open_all(), place.open_torch_xla()] if one]
 
 
-def _row(place: Place, opened: Opened) -> dict[str, Any]:
+def _row(place: CachePath, opened: Opened) -> dict[str, Any]:
     files = place.storage.list(opened.folder, recursive=True)
-    legacy = isinstance(opened.store, LegacyStore)
+    legacy = isinstance(opened.store, TorchXlaStore)
     return {
         "folder": opened.folder,
         "format": "torch_xla" if legacy else f"xla_data {manifest.FORMAT}",
         "version": opened.manifest.version,
         "samples": opened.manifest.length,
-        "stored": int(opened.store.held().sum()),
+        "stored": int(opened.store.stored().sum()),
         "bytes": sum(file.size for file in files if file.url.endswith(".pt") == legacy),
     }
 

@@ -19,6 +19,7 @@ from xla_data._storage.files import StoredFile, basename, join
 from xla_data._storage.store import Storage
 
 FORMAT = 1
+KEY_VERSION = 2
 NAME = "cache.json"
 _PREFIX = "cache-"
 
@@ -28,7 +29,6 @@ class Manifest:
     length: int
     version: str | None
     fingerprint: str | None
-    """Of the source, if it is one of our datasets."""
     identity: dict[str, Any]
     collate: Rules
     ragged: list[str] = field(default_factory=list)
@@ -36,19 +36,22 @@ class Manifest:
     compress: bool = False
     random: bool | None = None
     """Whether the source was found to be random; None if that was not looked into."""
-    probe: str | None = None
-    """Digest of the source's first and last samples, to compare while nothing is stored."""
+    content: str | None = None
+    """The source's `_content_digest`."""
     threads: int | None = None
     """Torch's, in the process that made the cache."""
     shard_samples: int | None = None
     """Set where each segment holds this many consecutive samples, as in a bucket."""
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     """Tells this cache from one that is later made in its place."""
+    key_version: int = 1
+    """With 1, the key covers neither a foreign source nor the files that code opens."""
 
     @property
     def key(self) -> str:
-        facts = json.dumps([self.length, self.version, self.fingerprint])
-        return hashlib.sha256(facts.encode()).hexdigest()[:16]
+        facts = [self.length, self.version, self.fingerprint]
+        facts += [self.key_version] * (self.key_version > 1)
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
     def folder_under(self, path: str) -> str:
         return join(path, _PREFIX + self.key)
@@ -80,7 +83,7 @@ def find_all(storage: Storage, path: str) -> dict[str, StoredFile]:
 def read(storage: Storage, file: StoredFile) -> Manifest:
     damaged = CorruptRecordError(
         f"{file.url} is damaged. Open the cache with its source dataset, which writes that file "
-        "again and keeps the samples."
+        "again and keeps the samples, or delete its folder."
     )
     try:
         facts = json.loads(_latest(storage, file))

@@ -1,73 +1,40 @@
 """Chooses the folder that a `CachedDataset` uses, and makes sure that it is not stale."""
 
 import contextlib
-import dataclasses
 import os
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 
-from xla_data._cache import freshness, manifest
-from xla_data._cache.legacy import LegacyStore
-from xla_data._cache.local import LocalStore
-from xla_data._cache.manifest import Manifest
-from xla_data._cache.remote import RemoteStore, shard_samples
+from xla_data._cache import checks
+from xla_data._cache.adoption import adopt
+from xla_data._cache.folders import CachePath, Opened
+from xla_data._cache.manifest import KEY_VERSION, Manifest
 from xla_data._cache.source import Source
-from xla_data._cache.store import Store
-from xla_data._cache.uploaded import UploadedStore
+from xla_data._cache.torch_xla_store import TorchXlaStore
 from xla_data._errors import (
     CorruptRecordError,
     NotFoundError,
     StaleCacheError,
-    StorageError,
     UsageError,
     XlaDataWarning,
 )
-from xla_data._storage.file_cache import FileCache, default_cache
-from xla_data._storage.files import is_local
-from xla_data._storage.store import Storage
+from xla_data._fingerprint.keys import Survey, survey
 
 
 @dataclass(frozen=True)
-class Opened:
-    folder: str
-    manifest: Manifest
-    store: Store
-    unwritable: Exception | None = None
+class Options:
+    version: str | None
+    compress: bool
+    spot_check: bool
+    freeze: bool
 
 
-@dataclass(frozen=True)
-class Place:
-    """A cache's path, and the means to reach it."""
-
-    path: str
-    storage: Storage
-    file_cache: FileCache | None = None
-
-    def open(self, folder: str, facts: Manifest) -> Opened:
-        if is_local(folder):
-            return Opened(folder, facts, LocalStore(folder, facts.length))
-        cache = self.file_cache or default_cache()
-        if facts.shard_samples is None:
-            return Opened(folder, facts, UploadedStore(self.storage, cache, folder, facts.length))
-        return Opened(folder, facts, RemoteStore(self.storage, cache, folder, facts))
-
-    def open_legacy(self) -> Opened | None:
-        store = LegacyStore.find(self.storage, self.path)
-        return None if store is None else Opened(self.path, store.manifest(), store)
-
-    def open_all(self) -> list[Opened]:
-        found = manifest.find_all(self.storage, self.path).items()
-        return [self.open(folder, manifest.read(self.storage, file)) for folder, file in found]
-
-
-def open_alone(place: Place, version: str | None) -> Opened:
+def open_alone(place: CachePath, version: str | None) -> Opened:
     """The one full cache at a path. Guessing among several could serve stale samples."""
     every = place.open_all()
-    if not every and (legacy := place.open_legacy()):
+    if not every and (legacy := place.open_torch_xla()):
         every = [legacy]
     matching = [one for one in every if version in (None, one.manifest.version)]
     listing = ", ".join(f"{one.folder} (version={one.manifest.version!r})" for one in every)
@@ -85,108 +52,124 @@ def open_alone(place: Place, version: str | None) -> Opened:
         )
     (opened,) = matching
     # Listing a file for each sample would take minutes, so those are missed when they are read.
-    if not isinstance(opened.store, LegacyStore) and not (held := opened.store.held()).all():
+    if not isinstance(opened.store, TorchXlaStore) and not (stored := opened.store.stored()).all():
         raise NotFoundError(
-            f"{opened.folder} holds {held.sum()} of its {len(held)} samples (the first one "
-            f"missing is {held.argmin()}), so it cannot be opened with data_set=None. Pass the "
+            f"{opened.folder} holds {stored.sum()} of its {len(stored)} samples (the first one "
+            f"missing is {stored.argmin()}), so it cannot be opened with data_set=None. Pass the "
             "source dataset and call warmup()."
         )
     return opened
 
 
-def open_for(place: Place, source: Source, wanted: Manifest, spot_check: bool) -> Opened:
+def open_for(place: CachePath, source: Source, options: Options) -> Opened:
+    """The cache under this source's key, an older one that agrees with it, or a new one."""
     if os.path.isfile(place.path):
         raise UsageError(f"{place.path} is a file. Give CachedDataset the path of a folder.")
-    found = manifest.find_all(place.storage, place.path)
-    opened = None
-    for folder in found.keys() & {place.path, wanted.folder_under(place.path)}:
-        with contextlib.suppress(CorruptRecordError):  # It is written again below.
-            facts = manifest.read(place.storage, found[folder])
-            if facts.key == wanted.key:
-                opened = place.open(folder, facts)
-    others = sorted(found.keys() - {wanted.folder_under(place.path)})
-    if opened is None and (legacy := place.open_legacy()):
-        if (legacy.manifest.length, None) == (wanted.length, wanted.version):
-            opened = dataclasses.replace(legacy, manifest=wanted)
-        others.append(f"{place.path} (torch_xla's files)")
-    if opened is None:
-        opened, random = _begin(place, source, wanted, spot_check)
-        if others:
-            _warn(
-                f"The dataset's length, version, files or functions are not those of "
-                f"{', '.join(others)}, so it is cached afresh in {opened.folder}. Delete what you "
-                "no longer need."
-            )
-    else:
-        random = spot_check and _check(opened, source)
-        opened.store.tidy()
-    if random or source.dataset._is_random:
-        _warn(
-            f"The dataset cached in {place.path} is random, and the cache would freeze it: every "
-            "epoch would see the same augmentation, and a change to the dataset could go "
-            "unnoticed. Cache the steps before it, then add it with "
-            "cached.map(augment, random=True)."
+    dataset = source.dataset
+    found = survey(dataset._fingerprint, place.storage)
+    if found.unknown and options.version is None:
+        raise _needs_version(source, found.unknown[0])
+    wanted = Manifest(
+        len(dataset),
+        options.version,
+        found.digest,
+        dataset._identity(),
+        source.rules,
+        compress=options.compress,
+        threads=torch.get_num_threads(),
+        key_version=KEY_VERSION,
+    )
+    opened = _under_key(place, wanted)
+    random = dataset._is_random or found.random or (opened and opened.manifest.random)
+    if random is None and (options.spot_check or found.may_draw):
+        random = checks.is_random(source, found)
+    if random and not options.freeze:
+        raise UsageError(
+            f"{dataset!r} is random, and a cache would freeze it: every epoch would see the same "
+            "augmentation. Cache the steps before the random one, and add that with "
+            "cached.map(augment, random=True). To keep one draw of each sample, pass freeze=True."
         )
-    return opened
+    if opened is None:
+        if options.version is None:
+            _refuse_unseen_files(source, found)
+        wanted = replace(wanted, random=random)
+        opened = _adopted(place, source, found, wanted) or _create(place, source, wanted)
+    if options.spot_check and not options.freeze:
+        _spot_check(opened, source, found)
+    opened.store.clean_up()
+    facts = replace(opened.manifest, collate=wanted.collate, identity=wanted.identity)
+    return replace(opened, manifest=facts)
 
 
-def _begin(place: Place, source: Source, facts: Manifest, spot_check: bool) -> tuple[Opened, bool]:
-    made: tuple[bytes, ...] = ()
-    facts = dataclasses.replace(facts, ragged=source.ragged(), threads=torch.get_num_threads())
-    # Samples outlive a manifest that was lost or damaged.
-    if (
-        spot_check
-        and (orphans := place.open(facts.folder_under(place.path), facts)).store.held().any()
-    ):
-        facts = dataclasses.replace(facts, random=_check(orphans, source))
-    elif spot_check:
-        probed = freshness.probe(source.payload, facts.length)
-        facts = dataclasses.replace(facts, random=probed.random, probe=probed.digest)
-        made = probed.payloads
-
-    def sample_bytes() -> int:
-        return len(made[0] if made else source.payload(0) if facts.length else b"")
-
-    return create(place, facts, sample_bytes), bool(facts.random)
-
-
-def create(place: Place, facts: Manifest, sample_bytes: Callable[[], int]) -> Opened:
-    folder = facts.folder_under(place.path)
-    if not is_local(folder):
-        size = shard_samples(place.storage.list(folder, "0-"), sample_bytes)
-        facts = dataclasses.replace(facts, shard_samples=size)
-    try:
-        facts = manifest.establish(place.storage, folder, facts)
-    except (OSError, StorageError) as error:
-        return dataclasses.replace(place.open(folder, facts), unwritable=error)
-    return place.open(folder, facts)
-
-
-def _check(opened: Opened, source: Source) -> bool:
-    """Raises if the cache is stale; else tells whether the source is random."""
-    facts = opened.manifest
-    if isinstance(opened.store, LegacyStore):
-        stored = freshness.choose(np.ones(facts.length, bool))
-        if not any(opened.store.peek(stored)):
-            stored = freshness.choose(opened.store.held())
-    else:
-        stored = freshness.choose(opened.store.held())
-    if len(stored):
-        finding = freshness.compare(source.payload, opened.store, stored, facts.threads)
-        what = None if finding.changed is None else f"sample {finding.changed}"
-    else:
-        finding = freshness.probe(source.payload, facts.length)
-        comparable = facts.probe is not None and facts.threads == torch.get_num_threads()
-        what = "the first or last sample" if comparable and facts.probe != finding.digest else None
-    if what is None or (finding.random and facts.random is not False):
-        return finding.random or bool(facts.random)
-    cause = "the source has become random" if finding.random else "the source has changed"
-    raise StaleCacheError(
-        f"{opened.folder} is stale: {what} is not what it was when cached, so {cause}. Pass a new "
-        "version= to cache it afresh, or delete that folder. If the difference does not matter, "
-        "pass spot_check=False."
+def _needs_version(source: Source, unknown: str) -> UsageError:
+    return UsageError(
+        f"{source.dataset!r} reads from {unknown}, so the cache cannot tell when its samples "
+        'change. Pass version=, such as version="1", and change it whenever the data does.'
     )
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, XlaDataWarning, stacklevel=4)
+def _refuse_unseen_files(source: Source, found: Survey) -> None:
+    """Finding every path that is stored in records would take a pass over all of them."""
+    for key, path in source.paths_in_records() if found.opens_files else ():
+        if key in found.constants and os.path.abspath(path) not in map(
+            os.path.abspath, found.files
+        ):
+            raise _needs_version(source, f"the files that its records name in {key!r}")
+
+
+def _under_key(place: CachePath, wanted: Manifest) -> Opened | None:
+    for folder in (wanted.folder_under(place.path), place.path):
+        with contextlib.suppress(CorruptRecordError):  # `_create` writes it again.
+            opened = place.find(folder)
+            if opened and opened.manifest.key == wanted.key:
+                return opened
+    return None
+
+
+def _adopted(place: CachePath, source: Source, found: Survey, wanted: Manifest) -> Opened | None:
+    others = place.manifests()
+    others.pop(wanted.folder_under(place.path), None)
+    for folder, file in others.items():
+        with contextlib.suppress(CorruptRecordError):
+            if adopt(place.storage, old := place.open(folder, file), source, found, wanted):
+                return old
+    if torch_xla := place.open_torch_xla():
+        if adopt(place.storage, torch_xla, source, found, wanted):
+            return torch_xla
+        if (torch_xla.manifest.length, None) == (wanted.length, wanted.version):
+            raise _stale(place.path, "torch_xla's files there were made from another dataset")
+    if others or torch_xla:
+        warnings.warn(
+            f"The dataset's data, files, code or version are not those of "
+            f"{', '.join(others) or place.path}, so it is cached afresh in "
+            f"{wanted.folder_under(place.path)}. Delete what you no longer need.",
+            XlaDataWarning,
+            stacklevel=4,
+        )
+    return None
+
+
+def _create(place: CachePath, source: Source, wanted: Manifest) -> Opened:
+    facts = replace(wanted, ragged=source.ragged(), content=source.dataset._content_digest())
+    return place.create(facts, lambda: checks.sample_bytes(source))
+
+
+def _spot_check(opened: Opened, source: Source, found: Survey) -> None:
+    """For what no key can see, such as an upgraded library."""
+    if isinstance(opened.store, TorchXlaStore):  # Listing a file for each sample takes minutes.
+        indices = checks.spread(opened.manifest.length, min(opened.manifest.length, 5))
+    else:
+        indices = checks.spot_check_indices(opened.store.stored())
+    changed = checks.first_change(source, found, opened.store, [indices], opened.manifest.threads)
+    if changed is not None:
+        raise _stale(
+            opened.folder,
+            f"sample {changed} is not what it was when cached, so the source has changed or is "
+            "random",
+        )
+
+
+def _stale(folder: str, cause: str) -> StaleCacheError:
+    return StaleCacheError(
+        f"{folder} is stale: {cause}. Pass a new version= to cache it afresh, or delete the folder."
+    )

@@ -72,22 +72,22 @@ class RemoteStore(Store):
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteStore, self._arguments
 
-    def held(self) -> Mask:
+    def stored(self) -> Mask:
         if not self._is_uploaded.all():
             self._list()
-        held = np.repeat(self._is_uploaded, np.diff(self._edges))
+        stored = np.repeat(self._is_uploaded, np.diff(self._edges))
         for shard in self._spooled():
             spool = self._spool(shard)
-            held[spool.indices] |= spool.store.held()
-        return held
+            stored[spool.indices] |= spool.store.stored()
+        return stored
 
-    def lacks(self, indices: Indices, *, look: bool = False) -> Mask:
+    def missing(self, indices: Indices, *, look: bool = False) -> Mask:
         if look:
             self._look(indices, again=True)
         return ~self._is_uploaded[indices // self.shard_samples]
 
     def read_all(self, indices: Indices, consume: Callable[[_core.Selection], T]) -> T | None:
-        if self.lacks(indices).any():
+        if self.missing(indices).any():
             return None
         segments, positions = self._locate(indices)
         return segments.read_all(positions, consume)
@@ -101,23 +101,20 @@ class RemoteStore(Store):
             self._damaged.update(int(indices[r]) for r in damaged if isinstance(found[r], Damage))
         return found
 
-    def peek(self, indices: Indices) -> list[Found]:
-        return self._read(indices, Segments.peek)
-
     def append(self, indices: Indices, payloads: list[bytes]) -> None:
         for index in self._damaged.intersection(indices.tolist()):
             self._reopen(index // self.shard_samples)
             self._damaged.discard(index)
         self._look(indices)
         shards = indices // self.shard_samples
-        for shard in np.unique(shards[self.lacks(indices)]).tolist():
+        for shard in np.unique(shards[self.missing(indices)]).tolist():
             rows = np.flatnonzero(shards == shard)
             spool = self._spool(shard)
             try:
                 spool.store.append(indices[rows], [payloads[row] for row in rows])
             except FileNotFoundError:
                 continue  # Another process has just uploaded the shard.
-            if spool.store.held().all():
+            if spool.store.stored().all():
                 self._upload(shard)
 
     def flush(self) -> None:
@@ -133,7 +130,12 @@ class RemoteStore(Store):
             if self._take_in_pieces(shard):
                 self._upload(shard)
 
-    def tidy(self) -> None:
+    def merge_parts(self) -> None:
+        self._list()
+        for shard in self._unfinished(list(self._pieces)):
+            self._take_in_pieces(shard)
+
+    def clean_up(self) -> None:
         files = self._storage.list(self._folder, "0-")
         self._learn(files)
         self._unfinished(self._spooled())
@@ -153,7 +155,7 @@ class RemoteStore(Store):
             for url in spent:
                 self._storage.remove(url)
 
-    def workplace(self) -> str:
+    def lock_folder(self) -> str:
         os.makedirs(self._spool_root, exist_ok=True)
         return self._spool_root
 
@@ -179,7 +181,7 @@ class RemoteStore(Store):
         self, indices: Indices, read: Callable[[Segments, Indices, Indices], list[Found]]
     ) -> list[Found]:
         found: dict[int, Found] = {}
-        lacking = self.lacks(indices)
+        lacking = self.missing(indices)
         if len(uploaded := indices[~lacking]):
             segments, positions = self._locate(uploaded)
             found.update(zip(uploaded.tolist(), read(segments, uploaded, positions), strict=True))
@@ -211,7 +213,7 @@ class RemoteStore(Store):
 
     def _look(self, indices: Indices, again: bool = False) -> None:
         """Asks the bucket about these samples' shards, unless this process just has."""
-        shards = np.unique(indices[self.lacks(indices)] // self.shard_samples).tolist()
+        shards = np.unique(indices[self.missing(indices)] // self.shard_samples).tolist()
         spools = {shard: self._spools.get(shard) for shard in shards}
         stale = [shard for shard, spool in spools.items() if not (spool and spool.is_current())]
         self._list(shards if again else stale)
@@ -280,7 +282,7 @@ class RemoteStore(Store):
                 with contextlib.suppress(FileNotFoundError):  # This host has just finished it.
                     spool.take_in(self._read_if_there(piece))
                     spool.note(name)
-        return bool(spool.store.held().all())
+        return bool(spool.store.stored().all())
 
     def _reopen(self, shard: int) -> None:
         """Puts the sound samples of a damaged shard back in a spool, to be uploaded anew."""
@@ -303,8 +305,8 @@ class RemoteStore(Store):
         """Uploads the spool: as the shard if it is complete, else as a piece if it has grown."""
         spool = self._spool(shard)
         with spool.locked() as there:
-            size = f"{spool.store.held().sum()}.shared"
-            if spool.store.held().all():
+            size = f"{spool.store.stored().sum()}.shared"
+            if spool.store.stored().all():
                 self._list([shard])
             elif spool.noted(size):
                 return

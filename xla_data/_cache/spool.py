@@ -35,7 +35,7 @@ class Spool:
     def take_in(self, data: bytes) -> None:
         """Adds the sound records in these bytes."""
         indices, payloads = segment.records_in(data)
-        new = np.isin(indices, self.indices[~self.store.held()])
+        new = np.isin(indices, self.indices[~self.store.stored()])
         self.store.append(indices[new], [payloads[row] for row in np.flatnonzero(new)])
 
     def contents(self) -> tuple[Indices, list[bytes]]:

@@ -35,11 +35,11 @@ class Store(ABC):
     """Set if any host may write to the store, best in runs of this many indices."""
 
     @abstractmethod
-    def held(self) -> Mask:
+    def stored(self) -> Mask:
         """For each index, whether some process has stored it by now."""
 
     @abstractmethod
-    def lacks(self, indices: Indices, *, look: bool = False) -> Mask:
+    def missing(self, indices: Indices, *, look: bool = False) -> Mask:
         """Which of these are not stored. Without `look`, as far as is known without I/O."""
 
     @abstractmethod
@@ -53,19 +53,19 @@ class Store(ABC):
         """`consume` of all these records at once. None sends the caller to `read_each`."""
         return None
 
-    def peek(self, indices: Indices) -> list[Found]:
-        """As `read_each`, for a few samples whose neighbours will not be wanted."""
-        return self.read_each(indices)
-
     def flush(self) -> None:
         """Lets other hosts see what this one has appended."""
         return None
 
-    def tidy(self) -> None:
+    def merge_parts(self) -> None:
+        """Fetches what other hosts have flushed, so that `stored` covers it."""
+        return None
+
+    def clean_up(self) -> None:
         """Removes what writers that were killed left behind, as far as this process may."""
         return None
 
-    def workplace(self) -> str | None:
+    def lock_folder(self) -> str | None:
         """A local folder that all this host's writers share, for them to lock."""
         return None
 

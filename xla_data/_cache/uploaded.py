@@ -51,14 +51,14 @@ class UploadedStore(Store):
         locality = Locality(np.diff(np.searchsorted(used, segments.firsts)), capacity, stored[used])
         return _Contents(segments, positions, locality)
 
-    def held(self) -> Mask:
+    def stored(self) -> Mask:
         return self._contents.positions >= 0
 
-    def lacks(self, indices: Indices, *, look: bool = False) -> Mask:
+    def missing(self, indices: Indices, *, look: bool = False) -> Mask:
         return self._contents.positions[indices] < 0
 
     def read_all(self, indices: Indices, consume: Callable[[_core.Selection], T]) -> T | None:
-        if self.lacks(indices).any():
+        if self.missing(indices).any():
             return None
         return self._contents.segments.read_all(self._contents.positions[indices], consume)
 
@@ -71,9 +71,9 @@ class UploadedStore(Store):
     def _read(
         self, indices: Indices, read: Callable[[Segments, Indices, Indices], list[Found]]
     ) -> list[Found]:
-        held = indices[~self.lacks(indices)]
-        found = read(self._contents.segments, held, self._contents.positions[held])
-        return list(map(dict(zip(held.tolist(), found, strict=True)).get, indices.tolist()))
+        stored = indices[~self.missing(indices)]
+        found = read(self._contents.segments, stored, self._contents.positions[stored])
+        return list(map(dict(zip(stored.tolist(), found, strict=True)).get, indices.tolist()))
 
     def append(self, indices: Indices, payloads: list[bytes]) -> None:
         raise StorageError(
@@ -83,7 +83,7 @@ class UploadedStore(Store):
 
     def order(self, request: OrderRequest, source: Dataset | None) -> Order | None:
         own = super().order(request, source)
-        if not self.held().all() or (own and "lanes" not in own.settings()):
+        if not self.stored().all() or (own and "lanes" not in own.settings()):
             return own
         # These segments hold the samples in the order of some first epoch, which the source's
         # lanes know nothing of.
@@ -92,7 +92,7 @@ class UploadedStore(Store):
     def lookahead(self, upcoming: Upcoming) -> Lookahead | None:
         def positions(batch: int) -> Indices | None:
             indices = upcoming(batch)
-            return None if indices is None else contents.positions[indices[~self.lacks(indices)]]
+            return None if indices is None else contents.positions[indices[~self.missing(indices)]]
 
         contents = self._contents
         return contents.locality.lookahead(contents.segments.shards, positions)

@@ -59,7 +59,7 @@ class _Filler:
             ) from error
 
     def fill(self, indices: Indices) -> int:
-        missing = indices[self.store.lacks(indices, look=True)]  # Others may be filling too.
+        missing = indices[self.store.missing(indices, look=True)]  # Others may be filling too.
         if len(missing):
             self.save(*self.compute(missing))
         return len(indices)
@@ -82,21 +82,21 @@ def run(
     if workers is not None:
         workers = whole_number("num_workers", workers, 0)
     with _alone_in(store):
-        held = store.held()
-        if source is None and held.all():
+        stored = store.stored()
+        if source is None and stored.all():
             return
         if source is None:
             raise NotFoundError(
-                f"{folder} lacks {(~held).sum()} samples, and has no source to compute them "
+                f"{folder} lacks {(~stored).sum()} samples, and has no source to compute them "
                 "from. Pass the source dataset in place of None."
             )
         filler = _Filler(folder, store, source, compress)
-        with progress("Filling the cache", len(held)) as advance:
-            advance(int(held.sum()))
-            for done in _fill(filler, np.flatnonzero(~held), executor, workers):
+        with progress("Filling the cache", len(stored)) as advance:
+            advance(int(stored.sum()))
+            for done in _fill(filler, np.flatnonzero(~stored), executor, workers):
                 advance(done)
         filler.flush()
-        if not store.held().all():
+        if not store.stored().all():
             raise StorageError(
                 f"{folder} is still not full, so part of it was deleted while it was being "
                 "filled. Call warmup() again."
@@ -108,7 +108,7 @@ def _alone_in(store: Store) -> Iterator[None]:
     """When every rank calls `warmup`, one does the work on all the cores and the others wait."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # Without the lock, work is at worst done twice.
-            if folder := store.workplace():
+            if folder := store.lock_folder():
                 stack.enter_context(LockedFile(os.path.realpath(folder), os.O_RDONLY)).lock()
         yield
 

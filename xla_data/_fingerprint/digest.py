@@ -171,9 +171,7 @@ class Walk:
             self._note_variables(value.items)
             return self._mapping(value.items.items(), value.condition)
         if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
-            plain = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
-            data = plain.reshape(-1).view(torch.uint8).numpy()
-            return _hash(f"tensor {value.dtype} {tuple(value.shape)}", [data])
+            return self._tensor(value)
         if isinstance(value, np.ndarray):
             return self._array(value)
         if isinstance(value, types.CodeType):
@@ -242,6 +240,14 @@ class Walk:
         by_name = not self.reach.own.read.isdisjoint(["getattr", "vars", ".__dict__", "asdict"])
         usage = self.reach.usage
         return variable in usage.read or (by_name and variable not in usage.output)
+
+    def _tensor(self, tensor: torch.Tensor) -> bytes:
+        if tensor.is_nested or tensor.is_quantized:
+            parts = tensor.unbind() if tensor.is_nested else [tensor.dequantize()]
+            return self._all(f"tensors {tensor.dtype}", parts)
+        plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        data = plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy()
+        return _hash(f"tensor {tensor.dtype} {tuple(tensor.shape)}", [data])
 
     def _array(self, array: np.ndarray[Any, Any]) -> bytes:
         tag = f"array {array.dtype} {array.shape}"

@@ -7,7 +7,7 @@ one opens.
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +19,7 @@ from xla_data._fingerprint.libraries import GENERATORS
 from xla_data._storage.files import redact
 from xla_data._storage.store import Storage
 
-_OPENS = re.compile(r"open$|^\.?(read|load)(_|$)|fetch|download|cat_file|blob|GFile|Dataset$")
+_OPENS = re.compile(r"(?!')(.*(open|read|load|fetch|fromfile|memmap|cat_file|blob|File|Dataset$))")
 _LISTS = (".listdir", ".scandir", ".walk", ".glob", ".rglob", ".iterdir", "listdir", "glob")
 _CLIENTS = {"requests", "httpx", "urllib3", "aiohttp", "socket", "boto3", "botocore", "redis"}
 _CONNECTS = {"urlopen", ".urlopen", ".urlretrieve", ".HTTPConnection", ".HTTPSConnection"}
@@ -44,6 +44,11 @@ class Survey:
     """Whether it holds a dataset of ours that draws random numbers."""
     may_draw: bool = False
     """Whether its code seems to draw random numbers without choosing their seed."""
+    opens_files: bool = False
+    """Whether the user's code calls something like `open` or `load`."""
+    constants: Collection[str] = ()
+    """The strings in the user's code."""
+    files: Collection[str] = ()
     modified: float = 0.0
     """When the last of its files was changed."""
 
@@ -86,8 +91,16 @@ def survey(take_fingerprint: Callable[[], str], storage: Storage | None = None) 
         list({id(each): each for each in found if isinstance(each, GENERATORS)}.values()),
         walk.random,
         _may_draw(walk.reach.usage),
+        any(map(_OPENS.match, walk.reach.own.read)),
+        _constants(walk.reach.own),
+        files.stamps.keys(),
         max((stamp.mtime for stamp in files.stamps.values()), default=0.0),
     )
+
+
+def _constants(usage: Usage) -> set[str]:
+    # The "/" of a join or the "." of a split is no path.
+    return {each[1:] for each in usage.read if each[0] == "'" and each[1:].strip("./~")}
 
 
 def _may_draw(usage: Usage) -> bool:
@@ -99,8 +112,7 @@ def _may_draw(usage: Usage) -> bool:
 def _files(walk: Walk, found: list[Any], storage: Storage) -> tuple[NamedFiles, list[str]]:
     """May add to `found`."""
     own, names = walk.reach.own, walk.reach.usage.read
-    # The "/" of a join or the "." of a split is no path.
-    constants = {each[1:] for each in own.read if each[0] == "'" and each[1:].strip("./~")}
+    constants = _constants(own)
     runs_code = walk.calls or walk.reach.codes
     texts = {str(each) for each in found if isinstance(each, str if runs_code else Opened)}
     texts |= constants
@@ -116,7 +128,7 @@ def _files(walk: Walk, found: list[Any], storage: Storage) -> tuple[NamedFiles, 
     # A URL that nothing could fetch is only text, such as the address that a document came from.
     modules = {each.__module__.partition(".")[0] for each in found if isinstance(each, type)}
     clients = (own.read | own.imports | modules) & (_CLIENTS | _CONNECTS)
-    if clients or any(map(_OPENS.search, names)) or any(type(each) is Opened for each in found):
+    if clients or any(map(_OPENS.match, names)) or any(type(each) is Opened for each in found):
         files.add_remote()
         named = texts if "fsspec" in own.read else texts & (constants | walk.variables)
         named |= {each for each in found if type(each) is Opened}

@@ -23,7 +23,16 @@ GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.G
 _WITHOUT_CONTENTS = (
     *("_thread", "threading", "_queue", "queue", "concurrent.", "asyncio.", "_contextvars"),
     *("multiprocessing.synchronize", "multiprocessing.pool", "multiprocessing.queues"),
-    *("filelock.", "tqdm.", "rich.", "torch.utils.tensorboard.", "wandb.", "fsspec.", "gcsfs."),
+    *(
+        "multiprocessing.connection",
+        "filelock.",
+        "tqdm.",
+        "rich.",
+        "torch.utils.tensorboard.",
+        "wandb.",
+        "fsspec.",
+        "gcsfs.",
+    ),
 )
 _TOKENIZER_STATE = ("deprecation_warnings", "_in_target_context_manager", "cache", "name_or_path")
 _HASHED_BYTES = 64 << 20

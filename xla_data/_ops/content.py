@@ -179,7 +179,10 @@ def _is_numbers(value: Any) -> bool:
 def _checksum(array: Any) -> int:
     if isinstance(array, torch.Tensor):
         plain = array.detach().cpu().resolve_conj().resolve_neg()
-        array = (plain.float() if plain.is_floating_point() else plain).numpy()
+        try:
+            array = (plain.float() if plain.is_floating_point() else plain).numpy()
+        except (TypeError, RuntimeError):  # A packed dtype, such as torch.bits8.
+            array = plain.contiguous().reshape(-1).view(torch.uint8).numpy()
     return zlib.crc32(np.asarray(array).tobytes())
 
 

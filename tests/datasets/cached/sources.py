@@ -1,7 +1,9 @@
 """Sources to cache, and a strict comparison of samples and batches."""
 
+import contextlib
 import dataclasses
 import os
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +44,24 @@ class Rows:
             calls = [int(line.split()[0]) for line in Path(self.log).read_text().splitlines()]
             Path(self.log).unlink()
         return calls
+
+
+class Drifting(Rows):
+    """Changes where no key can see it, as an upgraded library would change it."""
+
+    changed = threading.Event()
+
+    def sample(self, index):
+        return super().sample(index + self.changed.is_set())
+
+    @classmethod
+    @contextlib.contextmanager
+    def drifted(cls):
+        cls.changed.set()
+        try:
+            yield
+        finally:
+            cls.changed.clear()
 
 
 def everything(dataset):

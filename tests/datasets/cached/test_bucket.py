@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import xla_data as xd
-from tests.datasets.cached.sources import Rows, assert_same, batch_of, everything
+from tests.datasets.cached.sources import Drifting, Rows, assert_same, batch_of, everything
 from tests.datasets.cached.test_folders import write_legacy
 from tests.support import gcs
 from xla_data._cache import local, manage, remote
@@ -165,12 +165,13 @@ def test_a_piece_may_vanish_once_it_is_listed(server, host, monkeypatch, step):
 
 
 def test_the_check_on_opening_downloads_no_shard(server, host):
-    host(rows()).warmup()
+    source = Drifting(len(rows()), width=256)
+    host(source).warmup()
     before = server.bytes_sent
-    host(rows())
+    host(source)
     assert server.bytes_sent - before < SHARD_BYTES / 2
-    with pytest.raises(xd.XlaDataError, match="stale"):
-        host(rows(offset=1))
+    with Drifting.drifted(), pytest.raises(xd.XlaDataError, match="stale"):
+        host(source)
 
 
 @pytest.mark.parametrize("harm", ["flip", "cut"])

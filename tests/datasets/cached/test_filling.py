@@ -18,7 +18,15 @@ import pytest
 import torch
 
 import xla_data as xd
-from tests.datasets.cached.sources import Rows, assert_same, batch_of, everything, flip, segments
+from tests.datasets.cached.sources import (
+    Drifting,
+    Rows,
+    assert_same,
+    batch_of,
+    everything,
+    flip,
+    segments,
+)
 from xla_data._cache import local, segment, warmup
 from xla_data._errors import XlaDataWarning
 from xla_data._timing import Trace
@@ -99,7 +107,7 @@ def test_a_pickle_is_small_and_shares_the_folder(tmp_path):
     cached = xd.CachedDataset(range(1_000_000), tmp_path)
     assert len(pickle.dumps(cached)) < 2000
     assert pickle.loads(pickle.dumps(cached))[5] == 5
-    assert np.flatnonzero(cached._store.held()).tolist() == [5]
+    assert np.flatnonzero(cached._store.stored()).tolist() == [5]
 
 
 @pytest.mark.parametrize("executor", ["auto", "thread", "process"])
@@ -127,8 +135,12 @@ def test_warmup_reports_its_progress(tmp_path, monkeypatch):
 
 
 class Failing(Rows):
+    def __init__(self, fail):
+        super().__init__(100)
+        self.fail, self.mended = fail, threading.Event()
+
     def sample(self, index):
-        if index == 70:
+        if index == 70 and not self.mended.is_set():
             self.fail()
         return super().sample(index)
 
@@ -138,11 +150,10 @@ class Failing(Rows):
     [(lambda: {}["nope"], KeyError, "nope"), (lambda: os._exit(9), xd.XlaDataError, "worker died")],
 )
 def test_warmup_swallows_no_error_and_keeps_its_work(tmp_path, fail, raised, says):
-    source = Failing(100)
-    source.fail = fail
+    source = Failing(fail)
     with pytest.raises(raised, match=says):
         xd.CachedDataset(source, tmp_path).warmup(executor="process", num_workers=2)
-    source = Rows(100)
+    source.mended.set()
     opened(source, tmp_path).warmup()
     assert 70 in (calls := source.take_calls())
     assert len(calls) < 95
@@ -156,8 +167,7 @@ def test_an_error_that_does_not_pickle_keeps_its_type(tmp_path):
     def fail():
         raise Refusal("this one", "bad")
 
-    source = Failing(100)
-    source.fail = fail
+    source = Failing(fail)
     with pytest.raises(Refusal, match="this one is bad") as caught:
         xd.CachedDataset(source, tmp_path).warmup(executor="process", num_workers=2)
     assert "in fail" in str(caught.value.__cause__)
@@ -190,9 +200,8 @@ def test_an_empty_dataset_is_full_at_once(tmp_path):
 
 
 def test_kill_9_keeps_what_was_complete_and_leaves_no_worker(tmp_path):
-    source = Failing(100)
     reader, writer = FORK.Pipe(duplex=False)
-    source.fail = lambda: (writer.send("there"), threading.Event().wait())
+    source = Failing(lambda: (writer.send("there"), threading.Event().wait()))
     job = FORK.Process(
         target=lambda: xd.CachedDataset(source, tmp_path).warmup(executor="process", num_workers=1)
     )
@@ -204,7 +213,7 @@ def test_kill_9_keeps_what_was_complete_and_leaves_no_worker(tmp_path):
     with pytest.raises(EOFError):
         reader.recv()  # Which ends when the last process that holds the other end does.
     job.join()
-    source = Rows(100)
+    source.mended.set()
     cached = opened(source, tmp_path)
     cached.warmup()
     assert 60 < min(source.take_calls()) <= 70
@@ -220,7 +229,7 @@ def test_a_write_torn_at_any_byte_loses_only_that_sample(tmp_path):
     for data_cut, listed_cut in [*states, (2 * size + 5, len(listed))]:
         samples.write_bytes(data[:data_cut])
         contents.write_bytes(listed[:listed_cut])
-        held = xd.CachedDataset(source, tmp_path, spot_check=False)._store.held()
+        held = xd.CachedDataset(source, tmp_path, spot_check=False)._store.stored()
         assert held.tolist() == [(index + 1) * size <= data_cut for index in range(3)]
 
 
@@ -328,13 +337,13 @@ def test_a_lost_table_of_contents_loses_no_sample(tmp_path, harm):
 
 @pytest.mark.parametrize("harm", [('"length": 40', '"length": 30'), ('"format": 1', '"format": 3')])
 def test_a_damaged_manifest_is_written_again(tmp_path, harm):
-    source = filled(tmp_path)
+    everything(xd.CachedDataset(source := Drifting(), tmp_path))
     (manifest,) = segments(tmp_path, ".json")
     manifest.write_text(manifest.read_text().replace(*harm))
     with pytest.raises(xd.XlaDataError, match=r"cache\.json is damaged"):
         xd.CachedDataset(None, tmp_path)
-    with pytest.raises(xd.XlaDataError, match="stale"):
-        xd.CachedDataset(Rows(offset=1), tmp_path)
+    with Drifting.drifted(), pytest.raises(xd.XlaDataError, match="stale"):
+        xd.CachedDataset(source, tmp_path)
     opened(source, tmp_path).warmup()
     assert source.take_calls() == []
     assert len(xd.CachedDataset(None, tmp_path)) == 40

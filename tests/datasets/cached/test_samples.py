@@ -103,6 +103,18 @@ def test_samples_come_back_as_they_went_in(tmp_path, compress):
     assert_same(everything(xd.CachedDataset(None, tmp_path)), samples)
 
 
+def test_a_tokenizers_output_and_other_mappings_are_stored(tmp_path):
+    encoding = pytest.importorskip("transformers").BatchEncoding
+    samples = [encoding({"input_ids": torch.tensor([index, 1])}) for index in range(4)]
+    cached = xd.CachedDataset(samples, tmp_path / "tokens")
+    for _ in "miss", "hit":
+        batch = next(iter(xd.DataLoader(cached, 4)))
+        assert type(batch) is type(cached[0]) is encoding
+        assert torch.equal(batch.to("cpu").input_ids, default_collate(samples).input_ids)
+    others = [collections.defaultdict(int, a=1), types.MappingProxyType({"a": 1})]
+    assert_same(everything(xd.CachedDataset(others, tmp_path / "others")), [{"a": 1}] * 2)
+
+
 def test_an_opened_image_file_comes_back_as_its_pixels(tmp_path):
     file = io.BytesIO()
     photo("P").save(file, "PNG", transparency=3)

@@ -53,6 +53,15 @@ def data_class(name: str, fields: Sequence[str], values: Sequence[Any]) -> Any:
     return instance
 
 
+def user_dict(name: str, attributes: dict[str, Any], data: dict[Any, Any]) -> Any:
+    cls = _find(name)
+    if not (cls and issubclass(cls, collections.UserDict)):
+        return data
+    instance = object.__new__(cls)
+    vars(instance).update(attributes, data=data)
+    return instance
+
+
 def tensor_subclass(name: str, tensor: torch.Tensor) -> torch.Tensor:
     cls = _find(name)
     return tensor.as_subclass(cls) if cls and issubclass(cls, torch.Tensor) else tensor

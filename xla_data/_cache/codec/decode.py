@@ -52,6 +52,10 @@ def keys_of(detail: list[Any]) -> list[Any]:
     return [key if type(key) is str else decode(bytes.fromhex(key[0])) for key in detail]
 
 
+def as_user_dict(detail: list[str], data: dict[Any, Any]) -> Any:
+    return classes.user_dict(detail[0], decode(bytes.fromhex(detail[1])), data)
+
+
 def as_tensor(data: np.ndarray[Any, Any], name: str, shape: list[int]) -> torch.Tensor:
     """A tensor over these bytes."""
     twin = numpy_twin(name)
@@ -113,6 +117,8 @@ def _assemble(kind: str, detail: Any, values: list[Any]) -> Any:
             return None
         case "OrderedDict":
             return OrderedDict(zip(keys_of(detail), values, strict=True))
+        case "UserDict":
+            return as_user_dict(detail, values[0])
         case "namedtuple":
             return classes.named_tuple(detail[0], detail[1:], values)
         case "dataclass":

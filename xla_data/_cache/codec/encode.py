@@ -5,8 +5,8 @@ import dataclasses
 import functools
 import struct
 import sys
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import OrderedDict, UserDict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,7 @@ def encode(index: int, sample: Any, *, sort_keys: bool = False) -> bytes:
         raise UsageError(
             f"CachedDataset cannot store sample{error.path} at index {index}: it is {error.what}. "
             "Convert it to a dense tensor, NumPy array, bytes, str, number, None or PIL image, or "
-            "to a tuple, named tuple, list, dict or dataclass of those."
+            "to a tuple, named tuple, list, mapping or dataclass of those."
         ) from None
     except RecursionError:
         raise UsageError(
@@ -80,7 +80,7 @@ class _Parts:
         self.tail: list[Any] = []
 
     def add(self, value: Any) -> Node:
-        # Exact types: a subclass, such as an enum or a defaultdict, would not come back as it was.
+        # Exact types: a subclass, such as an enum, would not come back as it was.
         cls = type(value)
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
@@ -125,7 +125,18 @@ class _Parts:
         if isinstance(value, tuple) and hasattr(cls, "_fields"):
             children = self._children(zip(cls._fields, value, strict=True), ".{}")
             return ("namedtuple", (classes.name_of(cls), *cls._fields), *children)
-        if dataclasses.is_dataclass(cls) and not isinstance(value, dict | list | tuple):
+        if isinstance(value, UserDict):
+            # A `BatchEncoding` also holds its tokenizer's native objects, which cannot be kept.
+            others = {name: each for name, each in vars(value).items() if name != "data"}
+            kept = {name: each if _storable(each) else None for name, each in others.items()}
+            return (
+                "UserDict",
+                (classes.name_of(cls), encode(0, kept).hex()),
+                self.add(dict(value.data)),
+            )
+        if isinstance(value, Mapping):
+            return self.add(dict(value))
+        if dataclasses.is_dataclass(cls) and not isinstance(value, list | tuple):
             items = {field.name: getattr(value, field.name) for field in dataclasses.fields(cls)}
             items |= getattr(value, "__dict__", {})
             children = self._children(items.items(), ".{}")

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import default_collate
 
 from xla_data._cache.codec import classes
-from xla_data._cache.codec.decode import as_string, as_tensor, decode, keys_of
+from xla_data._cache.codec.decode import as_string, as_tensor, as_user_dict, decode, keys_of
 from xla_data._cache.codec.layout import (
     INDEX,
     SCALARS,
@@ -32,6 +32,7 @@ Rules = Literal["torch", "xla_data"]
 Columns = list[np.ndarray[Any, Any]]
 
 _STRINGS = ("bytes", "str")
+_CONTAINERS = ("dict", "OrderedDict", "UserDict", "tuple", "namedtuple")
 
 
 def shared_layout(payloads: list[bytes], rules: Rules) -> Layout | None:
@@ -73,7 +74,7 @@ def _stacks(node: Node, rules: Rules) -> bool:
         if kind == "scalar":
             return dtype.name in ("bool", "uint8", "int32", "int64", "float32", "float64")
         return dtype.kind in "biufc" and dtype.isnative and dtype.char not in "gG"
-    if kind in ("dict", "OrderedDict", "tuple", "namedtuple") or (kind, rules) == ("list", "torch"):
+    if kind in _CONTAINERS or (kind, rules) == ("list", "torch"):
         return all(_stacks(child, rules) for child in children)
     return kind in ("tensor", "numbers", *SCALARS, *_STRINGS)
 
@@ -114,6 +115,9 @@ class _Stacker:
             strings = [as_string(kind, data) for data in next(self._strings)]
             # Torch transposes sequences with zip, and leaves its tuples of strings as they are.
             return tuple(strings) if self._torch and in_sequence else strings
+        if kind == "UserDict":
+            data = self.column(children[0])
+            return as_user_dict(detail, data) if self._torch else data
         if kind in ("dict", "OrderedDict"):
             mapping = OrderedDict if self._torch and kind == "OrderedDict" else dict
             return mapping(zip(keys_of(detail), map(self.column, children), strict=True))

@@ -12,7 +12,7 @@ import torch
 from xla_data._cache.codec.encode import encode
 from xla_data._cache.manifest import Manifest
 from xla_data._cache.store import Damage, Found, Mask, Store
-from xla_data._cache.unzipped import as_zip
+from xla_data._cache.torch_zip import as_zip
 from xla_data._errors import CorruptRecordError, StorageError
 from xla_data._order.order import Indices
 from xla_data._storage.files import basename, join
@@ -21,16 +21,17 @@ from xla_data._timing import count
 
 
 @dataclass(frozen=True)
-class LegacyStore(Store):
+class TorchXlaStore(Store):
     """Never writes: a file for each sample is what makes that format slow."""
 
     storage: Storage
     folder: str
     length: int
     files_per_folder: int
+    created: float
 
     @staticmethod
-    def find(storage: Storage, folder: str) -> "LegacyStore | None":
+    def find(storage: Storage, folder: str) -> "TorchXlaStore | None":
         file = storage.find(join(folder, "METADATA"))
         if file is None:
             return None
@@ -44,12 +45,12 @@ class LegacyStore(Store):
                 f"{file.url} is not the METADATA of a torch_xla CachedDataset, a JSON object "
                 'with "count" and "max_files_per_folder". Restore it, or choose another path.'
             )
-        return LegacyStore(storage, folder, length, base)
+        return TorchXlaStore(storage, folder, length, base, file.mtime)
 
     def manifest(self) -> Manifest:
         """As for the foreign dataset that filled the folder."""
         identity = {"kind": "foreign", "length": self.length}
-        return Manifest(self.length, None, None, identity, "torch")
+        return Manifest(self.length, None, None, identity, "torch", id="torch_xla")
 
     def url_of(self, index: int) -> str:
         """The folders are the index's digits in that base but the last, as many as the count's."""
@@ -61,16 +62,16 @@ class LegacyStore(Store):
             span //= self.files_per_folder
         return join(self.folder, *digits, f"{index}.pt")
 
-    def held(self) -> Mask:
-        held = np.zeros(self.length, bool)
+    def stored(self) -> Mask:
+        stored = np.zeros(self.length, bool)
         for file in self.storage.list(self.folder, recursive=True):
             name = re.fullmatch(r"([0-9]+)\.pt", basename(file.url))
             if name and int(name[1]) < self.length and file.url == self.url_of(int(name[1])):
-                held[int(name[1])] = True
-        return held
+                stored[int(name[1])] = True
+        return stored
 
-    def lacks(self, indices: Indices, *, look: bool = False) -> Mask:
-        return np.full(len(indices), look)  # Only `warmup` looks, at what `held` left out.
+    def missing(self, indices: Indices, *, look: bool = False) -> Mask:
+        return np.full(len(indices), look)  # Only `warmup` looks, at what `stored` left out.
 
     def read_each(self, indices: Indices) -> list[Found]:
         return [self._read(index) for index in indices.tolist()]

@@ -11,7 +11,7 @@ from typing import Any
 from xla_data._errors import XlaDataWarning
 
 
-class Notice:
+class WarnOnce:
     """Uses no file, since a full disk is what it most often reports.
 
     Threads and forked workers race for the one byte in a pipe. Copies that were pickled cannot,
@@ -28,9 +28,9 @@ class Notice:
         weakref.finalize(self, os.close, self._token).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Notice, (self._name, self._given)
+        return WarnOnce, (self._name, self._given)
 
-    def give(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         if not self._given:
             self._given = True
             if self._won():
