@@ -5,6 +5,15 @@ These names are the public interface, with `xla_data.vision`, `xla_data.compat` 
 """
 
 from xla_data._bench.run import benchmark
+from xla_data._blocks.dataset import FileDataset
+from xla_data._blocks.format import (
+    BlockIndex,
+    BlockInfo,
+    Format,
+    RecordFormat,
+    RecordIndex,
+    RowError,
+)
 from xla_data._cache import CachedDataset
 from xla_data._checkpoint import load, save
 from xla_data._errors import XlaDataError, XlaDataWarning
@@ -21,19 +30,28 @@ from xla_data._ops.foreign import as_dataset
 from xla_data._ops.mixed import mix
 from xla_data._ops.tokens.bucketed import bucket
 from xla_data._ops.tokens.packed import pack
+from xla_data._storage.data_files import DataFiles
 from xla_data._storage.file_cache import FileCache
 from xla_data._torch_compat.parallel_loader import MpDeviceLoader, ParallelLoader
 
 __all__ = [
+    "BlockIndex",
+    "BlockInfo",
     "Bytes",
     "CachedDataset",
+    "DataFiles",
     "DataLoader",
     "Dataset",
     "FileCache",
+    "FileDataset",
     "Float",
+    "Format",
     "Int64",
     "MpDeviceLoader",
     "ParallelLoader",
+    "RecordFormat",
+    "RecordIndex",
+    "RowError",
     "Sequence",
     "TFRecordDataset",
     "TFRecordStream",

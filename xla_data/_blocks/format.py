@@ -20,10 +20,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xla_data._errors import CorruptRecordError, XlaDataError
+from xla_data._native import _core
+from xla_data._storage.data_files import DataFiles
+from xla_data._storage.inflate import Compression
 
 Integers = NDArray[np.int64]
 Batch = Mapping[str, Any] | list[Any]
-"""A dict of columns, or a list of samples."""
+"""A dict of columns, or a list of samples. Lists are collated, except the columns of a format that
+overrides `read_samples`."""
 
 _Self = TypeVar("_Self", bound="BaseFormat")
 
@@ -101,6 +105,10 @@ class Records(Protocol):
     def files(self) -> Integers:
         """For each row, the number of its file: a place in what `combine` was given."""
 
+    @property
+    def selection(self) -> _core.Selection:
+        """The rows as the C++ core takes them."""
+
 
 class RowError(Exception):
     """Raised by a format to blame one row. The user gets a `kind` that names the file and row.
@@ -117,16 +125,29 @@ class RowError(Exception):
 class BaseFormat:
     """What both kinds of format may override."""
 
-    def compression(self, head: bytes, url: str) -> str | None:
-        """Which of "gzip", "zlib" and "zstd" wraps the file with these first bytes, if any."""
+    files = DataFiles("data")
+    """Which files of a folder or a glob count, as in `DataFiles("CSV", (".csv",))`."""
+
+    runs_python = True
+    """Whether `read` mostly holds the GIL, so that worker processes beat threads."""
+
+    def compression(self, head: bytes, url: str) -> Compression | None:
+        """Which of "gzip", "zlib", "zstd", "xz" and "bzip2" wraps a file with this start, if any."""
         if head.startswith(b"\x1f\x8b\x08"):
             return "gzip"
+        if head.startswith(b"\xfd7zXZ\0"):
+            return "xz"
+        if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
+            return "bzip2"
+        # Text can start with zlib's two magic bytes, so the name must agree.
+        if head.startswith(b"\x78") and url.lower().endswith((".zlib", ".zz")):
+            return "zlib"
         # A zstd file may start with a skippable frame, as those of pzstd do.
         skippable = head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5
         return "zstd" if skippable or head.startswith(b"\x28\xb5\x2f\xfd") else None
 
     def index_key(self) -> str | None:
-        """Text that changes whenever `index` would give another result for the same file.
+        """Text that changes whenever `index` or `decode` would give another result for a file.
 
         With None, the format's code and attributes are the key, so any edit indexes again.
         """
@@ -150,6 +171,9 @@ class RecordFormat(BaseFormat, ABC):
 
     whole_files = False
     """Whether each file is one row. Then `index` is not called and nothing is inflated."""
+
+    framed = False
+    """Whether rows are TFRecord records, whose checksums are checked and framing is removed."""
 
     @abstractmethod
     def index(self, file: DataFile) -> RecordIndex:

@@ -39,6 +39,26 @@ class Selection:
     ) -> Selection:
         """Row i is the framed record of `sizes[i]` bytes at `starts[i]` in `buffers[slots[i]]`."""
 
+class Source:
+    """Records that lie in the file `path`, or else in `data`.
+
+    Record i spans `offsets[i]:offsets[i + 1]`, or `stride` bytes from `start + i * stride`. The
+    arrays are shared, so do not edit them. Each opening compares `size` and `mtime_ns`, where
+    given. With `mtime_ns`, each read ends by comparing them again.
+    """
+
+    def __init__(
+        self,
+        path: bytes = b"",
+        data: _Bytes | None = None,
+        offsets: _Int64s | None = None,
+        start: int = 0,
+        stride: int = 0,
+        size: int = -1,
+        mtime_ns: int = -1,
+        tag: int = 0,
+    ) -> None: ...
+
 class Files:
     """Local files in numbered slots. One that is cut short while open gives an error, not SIGBUS.
 
@@ -47,8 +67,17 @@ class Files:
     records are read through a memory map, whose pages count as resident but belong to the kernel.
     """
 
-    def __init__(self, counts: _Int64s | None = None) -> None:
-        """`counts[slot]` is the number of records in each file; `records` needs it."""
+    def __init__(self, counts: _Int64s | None = None, framed: bool = True) -> None:
+        """`counts[slot]` is the number of records in each file; `records` needs it.
+
+        Without `framed`, a record is a bare run of bytes.
+        """
+    def copy(self) -> Files: ...
+    def add(self, slot: int, source: Source, bounds: Sequence[int]) -> None:
+        """The source's records, in turn, become the slot's `bounds[0]:bounds[1]`, and so on."""
+    def remove(self, slot: int, tag: int) -> None: ...
+    def tags(self, indices: _Int64s) -> _Int64s:
+        """The tag of the source that holds each record, or -1."""
     def attach(
         self,
         slot: int,
@@ -95,6 +124,17 @@ def gather(selection: Selection, widths: Sequence[int]) -> list[_Bytes]:
 
 def frame(payloads: Sequence[Buffer]) -> bytes:
     """The payloads as framed records, end to end."""
+
+def map_file(descriptor: int, size: int, inherited: bool) -> _Bytes:
+    """A read-only mapping. It keeps the file's flock, but unlike `mmap.mmap` no descriptor.
+
+    Unless it is `inherited`, a forked child has neither the lock nor the memory.
+    """
+
+def encode_examples(
+    columns: Sequence[tuple[bytes, int, Buffer, _Int64s]], rows: int
+) -> list[bytes]:
+    """An Example for each row. A column is (name, kind, values, each row's byte offsets)."""
 
 def empty(size: int) -> _Bytes:
     """As `np.empty`, but from the pool that batches use, which spares it the page faults."""

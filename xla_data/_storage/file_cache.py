@@ -298,17 +298,21 @@ class FileCache:
         make_chunks: Callable[[], Iterable[bytes]],
         size: int | None = None,
         *,
+        reserve: int = 0,
         due: float | None = None,
     ) -> Pin:
         """The copy under `key`, made from `make_chunks()` unless a process has it or is making it.
 
-        Raises CacheFullError, without waiting, where there is no room.
+        Raises CacheFullError, without waiting, where there is no room. `reserve` estimates a `size`
+        that is unknown.
         """
         name, pause = entry_name(key), 0.001
         while True:
             if pin := self._lookup(key):
                 return pin
-            if not self._is_downloading(name, key) and (part := self._claim(name, key, size)):
+            if not self._is_downloading(name, key) and (
+                part := self._claim(name, key, size or reserve)
+            ):
                 break
             # Waiting on its lock would be simpler, but flock has no timeout for a stuck holder.
             if cancellation().wait(pause):
@@ -376,6 +380,12 @@ class FileCache:
             self._rewrite_note(name, key, written, crc32c)
             os.rename(self._file(name, "part"), self._file(name, "data"))
         return Pin(self._file(name, "data"), part)
+
+    def _remove(self, path: str) -> None:
+        """Removes a copy that was damaged on its way here, even if it is in use."""
+        with self._disk():
+            if (file := self._open(name := Path(path).stem)) is not None:
+                self._drop(name, file)
 
     def _discard(self, key: str) -> bool:
         """Checks a copy that looks damaged, and removes it if so. True if it is gone."""

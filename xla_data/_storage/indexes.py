@@ -44,6 +44,10 @@ class IndexStore:
     def folder(self) -> str:
         return self.index_dir or self._on_host
 
+    @property
+    def is_local(self) -> bool:
+        return is_local(self.folder)
+
     def url(self, name: str) -> str:
         return join(self.folder, name)
 
@@ -59,11 +63,14 @@ class IndexStore:
     def load_from_host(
         self, name: str, decode: Callable[[bytes, str], Index | None]
     ) -> Index | None:
+        stored = self.find_on_host(name)
+        return None if stored is None else decode(self.read(stored), stored.url)
+
+    def find_on_host(self, name: str) -> StoredFile | None:
         try:
-            stored = self._storage.find(join(self._on_host, name))
+            return self._storage.find(join(self._on_host, name))
         except StorageError:
             return None
-        return None if stored is None else decode(self.read(stored), stored.url)
 
     def load_published(
         self, name: str, decode: Callable[[bytes, str], Index | None]
@@ -103,7 +110,7 @@ class IndexStore:
 
     def save(self, name: str, data: bytes) -> None:
         published = self.index_dir is not None and self._write(self.index_dir, name, data)
-        if not (published and is_local(self.folder)):
+        if not (published and self.is_local):
             self._write(self._on_host, name, data)
 
     def remove(self, name: str) -> None:

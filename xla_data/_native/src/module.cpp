@@ -13,6 +13,7 @@ namespace xd {
 
 void bind_selection(nb::module_& module);
 void bind_parsing(nb::module_& module);
+void bind_encoding(nb::module_& module);
 void bind_images(nb::module_& module);
 
 namespace {
@@ -89,7 +90,7 @@ void translate_failure(const std::exception_ptr& thrown, void* type) {
 void bind(nb::module_& module) {
   // Daemon threads may still hold our objects when the interpreter exits.
   nb::set_leak_warnings(false);
-  PyObject* error = PyErr_NewException("xla_data._records._core.RecordError", nullptr, nullptr);
+  PyObject* error = PyErr_NewException("xla_data._native._core.RecordError", nullptr, nullptr);
   if (!error) throw nb::python_error();
   module.attr("RecordError") = nb::handle(error);
   nb::register_exception_translator(translate_failure, error);
@@ -97,6 +98,7 @@ void bind(nb::module_& module) {
 
   bind_selection(module);
   bind_parsing(module);
+  bind_encoding(module);
   bind_images(module);
   module.def("payloads", payloads);
   module.def("gather", gather_fields, "selection"_a, "widths"_a);

@@ -26,9 +26,7 @@ struct stat status_of(int descriptor) {
   return status;
 }
 
-void check_unchanged(const File& file, int descriptor) {
-  if (file.size < 0 && file.mtime_ns < 0) return;
-  const struct stat status = status_of(descriptor);
+void check_status(const File& file, const struct stat& status) {
 #if defined(__APPLE__)
   const timespec time = status.st_mtimespec;
 #else
@@ -68,7 +66,7 @@ void OpenFile::open(const File& file) {
     while (descriptor_ < 0 && errno == EINTR);
     if (descriptor_ < 0) fail_with_errno();
     owned_ = true;
-    check_unchanged(file, descriptor_);
+    if (file.size >= 0 || file.mtime_ns >= 0) check_status(file, status_of(descriptor_));
     if (!most_kept_) most_kept_ = descriptor_budget();
     int none = -1;
     if (++kept_count <= most_kept_ &&
@@ -81,9 +79,17 @@ void OpenFile::open(const File& file) {
   file_ = &file;
 }
 
-void OpenFile::check(const File& file) {
-  open(file);
-  check_unchanged(file, descriptor_);
+void check_unchanged(const File& file) {
+  if (file.mtime_ns >= 0) {
+    const int descriptor = file.kept_descriptor.load(std::memory_order_acquire);
+    struct stat status;
+    if (descriptor >= 0 ? fstat(descriptor, &status) : stat(file.path.c_str(), &status)) {
+      fail_with_errno();
+    }
+    check_status(file, status);
+  }
+  const Mapping* mapping = file.mapping.load(std::memory_order_acquire);
+  if (mapping && mapping->was_zeroed()) throw Failure{"changed", "it was cut short"};
 }
 
 Span OpenFile::map(const File& file) {

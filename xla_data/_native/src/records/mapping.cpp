@@ -18,6 +18,7 @@ constexpr size_t kRoomToGrow = size_t{1} << 30;
 struct Place {
   std::atomic<void*> start;
   std::atomic<size_t> size;
+  std::atomic<bool> zeroed;
 };
 Place places[kMostMappings];
 std::atomic<size_t> next_place, mapping_count, mapped_bytes;
@@ -26,12 +27,13 @@ struct sigaction displaced;
 void on_bus_error(int signal, siginfo_t* info, void*) {
   const auto address = reinterpret_cast<uintptr_t>(info->si_addr);
   const bool is_fault = info->si_code > 0;
-  for (const Place& place : places) {
+  for (Place& place : places) {
     void* start = place.start;
     const size_t size = place.size;
     if (!is_fault || !start || address - reinterpret_cast<uintptr_t>(start) >= size) continue;
     if (place.start != start) continue;  // it changed hands between the two loads
     const int error = errno;
+    place.zeroed = true;
     const int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     const bool zeroed = mmap(start, size, PROT_READ, flags, -1, 0) != MAP_FAILED;
     errno = error;
@@ -81,12 +83,15 @@ std::unique_ptr<Mapping> Mapping::of(int descriptor, size_t size, bool may_grow)
   for (;;) {
     const size_t place = next_place++ % kMostMappings;
     if (void* empty = nullptr; places[place].start.compare_exchange_strong(empty, start)) {
+      places[place].zeroed = false;
       places[place].size = length;
       return std::unique_ptr<Mapping>(
           new Mapping({static_cast<const uint8_t*>(start), length}, size, place));
     }
   }
 }
+
+bool Mapping::was_zeroed() const { return places[place_].zeroed; }
 
 Mapping::~Mapping() {
   places[place_].size = 0;

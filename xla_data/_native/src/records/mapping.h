@@ -27,6 +27,8 @@ class Mapping {
   ~Mapping();
 
   Span bytes() const { return bytes_; }
+  // For readers of bytes that have no checksum.
+  bool was_zeroed() const;
 
  private:
   Mapping(Span bytes, size_t charged, size_t place)

@@ -21,7 +21,7 @@ bool follows(const Extent& next, const Extent& before) {
 }
 
 bool lies_in(const Extent& extent, Span mapped) {
-  return extent.start < mapped.size() && extent.size <= mapped.size() - extent.start;
+  return extent.start <= mapped.size() && extent.size <= mapped.size() - extent.start;
 }
 
 void distribute(const uint8_t* from, std::span<const iovec> parts) {
@@ -33,18 +33,11 @@ void distribute(const uint8_t* from, std::span<const iovec> parts) {
 
 }  // namespace
 
-size_t FileTable::slot_of(int64_t index) const {
-  // Without branches, since a shuffle makes each of them a coin toss.
-  size_t slot = 0;
-  for (size_t left = firsts.size() - 1; left > 1; left -= left / 2) {
-    slot += firsts[slot + left / 2] <= index ? left / 2 : 0;
-  }
-  return slot;
-}
-
 RecordReader::RecordReader(const Selection& selection)
-    : extents_(selection.extents), framed_(selection.framed) {
-  if (!selection.indices.empty()) look_up(selection);
+    : extents_(selection.extents),
+      framed_(selection.framed),
+      by_index_(!selection.indices.empty()) {
+  if (by_index_) look_up(selection);
   if (selection.table) map_scattered();
 }
 
@@ -52,19 +45,27 @@ void RecordReader::look_up(const Selection& selection) {
   const FileTable& table = *selection.table;
   extents_.resize(selection.indices.size());
   for (size_t row = 0; row < extents_.size(); ++row) {
-    const size_t slot = table.slot_of(selection.indices[row]);
-    const File* file = table.file(slot);
-    if (!file || file->offsets.empty()) continue;
-    const auto record = static_cast<size_t>(selection.indices[row] - table.firsts[slot]);
-    __builtin_prefetch(&file->offsets[record]);
-    extents_[row] = {.file = file, .start = record};
+    const Run* run = table.find(selection.indices[row]);
+    if (!run || (run->file->offsets.empty() && !run->file->stride)) continue;
+    const auto record = static_cast<size_t>(selection.indices[row] - run->origin);
+    if (!run->file->stride) __builtin_prefetch(&run->file->offsets[record]);
+    extents_[row] = {.file = run->file.get(), .start = record};
   }
   // A second pass, so that the cache misses on the offsets overlap.
   for (Extent& extent : extents_) {
     if (!extent.file) continue;
-    const int64_t* bounds = &extent.file->offsets[extent.start];
-    extent.start = static_cast<size_t>(bounds[0]);
-    extent.size = static_cast<size_t>(bounds[1]) - extent.start;
+    const File& file = *extent.file;
+    if (file.stride) {
+      extent.size = static_cast<size_t>(file.stride);
+      extent.start = static_cast<size_t>(file.start) + extent.start * extent.size;
+    } else {
+      const int64_t* bounds = &file.offsets[extent.start];
+      extent.start = static_cast<size_t>(bounds[0]);
+      extent.size = static_cast<size_t>(bounds[1]) - extent.start;
+    }
+    if (!file.path.empty()) continue;
+    extent.file = nullptr;
+    if (lies_in(extent, file.memory)) extent.memory = file.memory.data();
   }
 }
 
@@ -77,15 +78,27 @@ void RecordReader::map_scattered() {
     if (row > 0 && follows(extent, extents_[row - 1])) continue;
     if (row + 1 < extents_.size() && follows(extents_[row + 1], extent)) continue;
     const Span mapped = open_.map(*extent.file);
-    if (!lies_in(extent, mapped)) continue;
+    if (mapped.empty() || !lies_in(extent, mapped)) continue;
     extent.memory = mapped.data();
     any = true;
   }
   if (any) Mapping::guard();
 }
 
-void RecordReader::check_file(size_t row) {
-  if (const File* file = extents_[row].file; file && file->mtime_ns >= 0) open_.check(*file);
+// A file rewritten in place with records of the same sizes passes every checksum. A write changes
+// the file's time before its bytes, so asking after the read leaves no gap.
+void RecordReader::check_files() {
+  std::vector<const File*> asked;  // a hash set
+  each_row_unchecked([&](size_t row) {
+    const File* file = extents_[row].file;
+    if (!file || (framed_ && file->mtime_ns < 0)) return;
+    if (asked.empty()) asked.resize(std::bit_ceil(2 * extents_.size()));
+    size_t place = reinterpret_cast<uintptr_t>(file) * uint64_t{0x9E3779B97F4A7C15} >> 32;
+    for (; asked[place &= asked.size() - 1]; ++place) {
+      if (asked[place] == file) return;
+    }
+    check_unchanged(*(asked[place] = file));
+  });
 }
 
 // Inlined by force: GCC sees no effect in a function that only prefetches, and drops its calls.
@@ -119,17 +132,18 @@ Span RecordReader::copy_from_memory(const Extent& extent) {
 
 size_t RecordReader::payload_size(size_t row) {
   const Extent& extent = extents_[row];
-  if (!framed_) return extent.size;
-  if (!extent.file && !extent.memory) throw Failure{"detached"};
-  if (extent.size < kFrameBytes || (extent.size | extent.start) >> 62) {
+  if (!extent.file && !extent.memory && (framed_ || by_index_)) throw Failure{"detached"};
+  if (!framed_ && !extent.file) return extent.size;
+  const size_t framing = framed_ ? kFrameBytes : 0;
+  if (extent.size < framing || (extent.size | extent.start) >> 62) {
     throw Failure{"misplaced", "no record can have that position and size"};
   }
-  if (extent.size - kFrameBytes > kMaxRecordBytes) throw Failure{"too_large"};
+  if (extent.size - framing > kMaxRecordBytes) throw Failure{"too_large"};
   if (extent.file && extent.size > kTrustedBytes) {
     open_.open(*extent.file);
     if (extent.start + extent.size > open_.size()) throw Failure{"truncated"};
   }
-  return extent.size - kFrameBytes;
+  return extent.size - framing;
 }
 
 void RecordReader::fill_window(size_t row) {
@@ -165,12 +179,17 @@ Span RecordReader::payload(size_t row) {
   if (row >= window_end_) fill_window(row);
   const size_t start = extent.start - window_start_;
   if (start + extent.size > window_.size()) throw Failure{"truncated"};
-  return unframe(window_.span().subspan(start, extent.size));
+  const Span record = window_.span().subspan(start, extent.size);
+  return framed_ ? unframe(record) : record;
 }
 
 void RecordReader::scatter(size_t row, std::span<const iovec> parts) {
   const Extent& extent = extents_[row];
-  if (!extent.file || extent.size < kDirectBytes) return distribute(payload(row).data(), parts);
+  if (!extent.file || extent.size < kDirectBytes || !framed_) {
+    if (framed_ || !extent.memory) return distribute(payload(row).data(), parts);
+    prefetch(row + kRowsAhead);
+    return distribute(extent.memory + extent.start, parts);
+  }
   uint8_t header[kHeaderBytes], footer[kFooterBytes];
   parts_.assign(1, {header, sizeof header});
   parts_.insert(parts_.end(), parts.begin(), parts.end());
@@ -205,7 +224,7 @@ std::vector<Buffer> gather(const Selection& selection, std::span<const size_t> w
   RecordReader reader(selection);
   const size_t fixed = std::accumulate(widths.begin(), widths.end(), size_t{0});
   std::vector<size_t> remainders;
-  reader.each_row([&](size_t row) {
+  reader.each_row_unchecked([&](size_t row) {
     const size_t size = reader.payload_size(row);
     if (size < fixed) throw Failure{"misplaced", "its payload is shorter than its fields"};
     remainders.push_back(size - fixed);

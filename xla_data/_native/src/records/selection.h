@@ -4,25 +4,16 @@
 #include <vector>
 
 #include "buffer.h"
-#include "file.h"
+#include "table.h"
 
 namespace xd {
 
-// A framed record in a file, in memory or, when the file is mapped, in both; or a bare payload.
+// A record in a file, in memory or, when the file is mapped, in both.
 struct Extent {
   const File* file = nullptr;
   const uint8_t* memory = nullptr;
   size_t start = 0;
   size_t size = 0;
-};
-
-// Immutable once shared, so that readers need no lock.
-struct FileTable {
-  std::vector<std::shared_ptr<const File>> files;
-  std::vector<int64_t> firsts{0};  // the index of each file's first record, then the total
-
-  size_t slot_of(int64_t index) const;
-  const File* file(size_t slot) const { return slot < files.size() ? files[slot].get() : nullptr; }
 };
 
 struct Selection {
@@ -36,21 +27,24 @@ struct Selection {
   size_t size() const { return indices.size() + extents.size(); }
 };
 
-// Reads a selection's rows in rising order, checking both CRCs.
+// Reads a selection's rows in rising order, checking both CRCs of framed records.
 class RecordReader {
  public:
   explicit RecordReader(const Selection& selection);
 
-  // Calls visit(row) for each row, and marks a Failure with the row that it came from.
+  // Calls visit(row) for each row, and then fails if any of their files has changed.
   template <class Visit>
   void each_row(Visit visit) {
+    each_row_unchecked(visit);
+    check_files();
+  }
+
+  // Marks a Failure with the row that it came from.
+  template <class Visit>
+  void each_row_unchecked(Visit visit) {
     size_t row = 0;
     try {
       for (; row < extents_.size(); ++row) visit(row);
-      // A file rewritten in place with records of the same sizes passes every checksum. Asking
-      // about each file would cost more than the parse, so the first and last rows stand for all.
-      if (row > 0) check_file(--row);
-      if (row > 0 && extents_[0].file != extents_[row].file) check_file(row = 0);
     } catch (Failure& failure) {
       failure.row = row;
       throw;
@@ -67,7 +61,7 @@ class RecordReader {
  private:
   void look_up(const Selection& selection);
   void map_scattered();
-  void check_file(size_t row);
+  void check_files();
   void prefetch(size_t row) const;
   void prefetch_pages(size_t first, size_t stop) const;
   Span copy_from_memory(const Extent& extent);
@@ -75,6 +69,7 @@ class RecordReader {
 
   std::vector<Extent> extents_;
   bool framed_;
+  bool by_index_;
   bool guarded_ = false;
   OpenFile open_;
   std::vector<iovec> parts_;
