@@ -54,6 +54,7 @@ def test_after_warming_an_epoch_downloads_nothing(server, warmed):
 def test_warming_stops_at_the_limit_and_says_so(server, tmp_path):
     output = run("warm", *SHARDS, "--cache", tmp_path, "--limit", "25kB", as_json=False)
     assert "2 did not fit" in output
+    assert urls(tmp_path) == SHARDS[:2]
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 25_000
 
 

@@ -1,8 +1,8 @@
 """The accounts of a FileCache folder: how much it holds, and what to evict next.
 
 An entry is a `.note` with its key and checksum, and either a `.data` file or, during its download,
-a `.part` file at its full size. An entry in use has a lock on that file. The files are the truth.
-Two more files spare each operation a scan, and are rebuilt by one if a process dies changing them:
+a `.part` file at its full size. An entry in use has a lock on that file. Two more files
+spare each operation a scan of those, and are rebuilt by one if a process dies changing them:
 
 - the ledger holds the total size and the position of the queue's head;
 - the queue lists the entries, oldest first. One used lately moves to the end instead of leaving.
@@ -33,7 +33,7 @@ NO_LIMIT = 1 << 62
 _OURS = re.compile(r"(xd-[0-9a-f]{32})\.(data|part|note|plan)")
 _RECORD = struct.Struct("<16sd")  # An entry's digest, and when it joined the queue.
 # The queue is rewritten once half of it lies before its head.
-_QUEUE_BYTES_EACH = 2 * _RECORD.size
+QUEUE_BYTES_EACH = 2 * _RECORD.size
 # Bounds the work of one eviction when every entry was used lately.
 _SECOND_CHANCES = 32
 _NEWEST_CHECKED = 256
@@ -157,7 +157,7 @@ class Space:
             except FileNotFoundError:
                 continue
             if stat.S_ISREG(status.st_mode):
-                entry.bytes = (entry.bytes or _QUEUE_BYTES_EACH) + status.st_size
+                entry.bytes = (entry.bytes or QUEUE_BYTES_EACH) + status.st_size
                 entry.kind, entry.last_used = kind, entry.last_used or status.st_mtime
                 if kind == "part":
                     break
@@ -226,7 +226,7 @@ class Space:
 
     def add(self, name: str, note: bytes, size: int, what: str) -> LockedFile:
         """A new entry's `.part` file, locked and with `size` bytes allocated."""
-        total = _QUEUE_BYTES_EACH + len(note) + size
+        total = QUEUE_BYTES_EACH + len(note) + size
         self._make_room(total, what)
         self._begin_change()
         with contextlib.ExitStack() as undo:

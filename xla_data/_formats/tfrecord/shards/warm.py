@@ -1,5 +1,6 @@
 """Fills a cache before training starts."""
 
+import contextlib
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,6 @@ from xla_data._parallel import in_parallel
 from xla_data._progress import progress
 from xla_data._storage.file_cache import CacheFullError, FileCache
 from xla_data._storage.files import PathLike
-from xla_data._storage.forecast import Forecast
 from xla_data._storage.resolve import Paths
 from xla_data._storage.store import Storage
 
@@ -43,25 +43,20 @@ def warm(
         if stop.is_set():
             raise Stopped
 
-    def fetch(slot: int) -> int | None:
-        try:
-            with copies.fetch(files[slot], indexes.copy_size(slot), due=0, watcher=watch) as pin:
-                indexes.exact(slot)
-                return pin.size
-        except CacheFullError:
-            return None
-        finally:
-            advance(files[slot].size)
+    def fetch(slot: int) -> None:
+        with (
+            contextlib.suppress(CacheFullError),
+            copies.fetch(files[slot], indexes.copy_size(slot), watcher=watch),
+        ):
+            indexes.exact(slot)
+        advance(files[slot].size)
 
-    # Marking every file as needed now keeps the later ones from evicting the earlier.
-    forecast = Forecast(copies.cache)
-    try:
-        if slots:
-            forecast.update({copies.key(files[slot]): 0 for slot in slots})
-        with progress("Caching", sum(files[slot].size for slot in slots), in_bytes=True) as advance:
-            sizes = [s for s in in_parallel(fetch, slots, SCANS_AT_ONCE, stop) if s is not None]
-    finally:
-        forecast.close()
+    # Any more would evict the first of them.
+    wanted = [(copies.key(files[s]), indexes.summary(s).data_bytes) for s in slots]
+    fitting = slots[: copies.cache._count_fitting(wanted)]
+    with progress("Caching", sum(files[slot].size for slot in fitting), in_bytes=True) as advance:
+        in_parallel(fetch, fitting, SCANS_AT_ONCE, stop)
+    sizes = [size for key, size in wanted if copies.cache._has(key)]
     return {
         "files": len(files),
         "records": int(indexes.counts.sum()),
