@@ -17,6 +17,14 @@ from xla_data._blocks.format import (
 from xla_data._cache import CachedDataset
 from xla_data._checkpoint import load, save
 from xla_data._errors import XlaDataError, XlaDataWarning
+from xla_data._formats.datasets import (
+    ArrayRecordDataset,
+    ArrowDataset,
+    JsonlDataset,
+    ParquetDataset,
+    TarDataset,
+    TokenDataset,
+)
 from xla_data._formats.tfds import from_tfds
 from xla_data._formats.tfrecord.dataset import TFRecordDataset
 from xla_data._formats.tfrecord.features import Bytes, Float, Int64, Sequence
@@ -35,6 +43,8 @@ from xla_data._storage.file_cache import FileCache
 from xla_data._torch_compat.parallel_loader import MpDeviceLoader, ParallelLoader
 
 __all__ = [
+    "ArrayRecordDataset",
+    "ArrowDataset",
     "BlockIndex",
     "BlockInfo",
     "Bytes",
@@ -47,8 +57,10 @@ __all__ = [
     "Float",
     "Format",
     "Int64",
+    "JsonlDataset",
     "MpDeviceLoader",
     "ParallelLoader",
+    "ParquetDataset",
     "RecordFormat",
     "RecordIndex",
     "RowError",
@@ -56,6 +68,8 @@ __all__ = [
     "TFRecordDataset",
     "TFRecordStream",
     "TFRecordWriter",
+    "TarDataset",
+    "TokenDataset",
     "XlaDataError",
     "XlaDataWarning",
     "as_dataset",

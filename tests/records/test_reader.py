@@ -189,7 +189,7 @@ def saved_array():
         (saved_array(), "NumPy"),
         (b"PAR1\x15\x04\x15\x10\x15\x14L\x15\x02PAR1", "Parquet"),
         (b"<!DOCTYPE html><title>Sign in</title>", "web page"),
-        ('{"größe": 1}\n'.encode() * 200, "text file"),
+        ('{"größe": 1}\n'.encode() * 200, "JSON text"),
         (b"x^2 starts as ZLIB does\n", "text file"),
         (b"hi\n", "text file"),
     ],

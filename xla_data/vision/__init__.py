@@ -1,4 +1,4 @@
-"""Transforms that decode, crop and resize images into uint8 batches, without holding the GIL."""
+"""Folders of images, and transforms that decode and crop them without holding the GIL."""
 
 try:
     from xla_data.vision._crops import CenterCrop, RandomResizedCrop
@@ -10,5 +10,6 @@ except ModuleNotFoundError as error:
         '`pip install ".[vision]"`.',
         name=error.name,
     ) from error
+from xla_data.vision._folder import ImageFolder
 
-__all__ = ["CenterCrop", "RandomResizedCrop"]
+__all__ = ["CenterCrop", "ImageFolder", "RandomResizedCrop"]

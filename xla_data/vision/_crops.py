@@ -68,7 +68,12 @@ class _Crop(NativeTransform):
         batch = rows.batch()
         shape = (len(rows.keys), 3, *self._size)
         out = _core.empty(math.prod(shape)).reshape(shape)
-        self._render_rows(self._image(batch), rows, list(out))
+        images = self._image(batch)
+        if isinstance(images, Mapping):  # Hugging Face's image structs, collated.
+            images = [
+                dict(zip(images, row, strict=True)) for row in zip(*images.values(), strict=True)
+            ]
+        self._render_rows(images, rows, list(out))
         return self._replaced(batch, torch.from_numpy(out))
 
     def _render_rows(self, images: Sequence[Any], rows: Rows, outs: list[np.ndarray]) -> None:

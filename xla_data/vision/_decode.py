@@ -1,7 +1,7 @@
 """Opens whatever a sample holds as its image, and checks the size before decoding any of it."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from PIL import Image, UnidentifiedImageError
 
 from xla_data.vision._jpeg import Area, BadImageError, Jpeg, Part, Pixels, read_header
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 
 # Below this width, two of libjpeg's scales can round to one size, and it might pick the other.
 _LEAST_WIDTH_TO_SHRINK = 32
@@ -31,6 +31,10 @@ class Picture(NamedTuple):
 def open_picture(value: Any, quick: bool) -> Picture:
     if isinstance(value, list) and len(value) == 1:  # A Bytes feature read without a spec.
         value = value[0]
+    if isinstance(value, Mapping) and "bytes" in value:  # As Hugging Face stores an image.
+        if value["bytes"] is None:
+            raise NotAnImageError(f"only the path {value.get('path')!r}, without the image's bytes")
+        value = value["bytes"]
     if isinstance(value, torch.Tensor):
         value = value.numpy(force=True)
     if isinstance(value, np.ndarray):

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator
 
 from xla_data._errors import CorruptRecordError
-from xla_data._formats.recognise import recognise
+from xla_data._formats.recognise import FileKind, recognise
 from xla_data._native import _core
 from xla_data._storage.inflate import Compression
 
@@ -35,17 +35,17 @@ def detect(head: bytes, url: str) -> Compression | None:
     if _starts_with_header(inner):
         return kind
     # ZLIB's magic is weak enough for text to carry it, so such a file is judged as it stands too.
-    found = recognise(head) if kind != "gzip" else None
+    found = recognise(head, url) if kind != "gzip" else None
     if found is not None:
-        raise _wrong_format(url, "it is", *found)
+        raise _wrong_format(url, "it is", found)
     if kind is not None and len(inner) >= HEADER_BYTES and (found := recognise(inner)):
-        raise _wrong_format(url, f"inside its {kind.upper()} compression is", *found)
+        raise _wrong_format(url, f"inside its {kind.upper()} compression is", found)
     return kind
 
 
-def _wrong_format(url: str, place: str, name: str, advice: str) -> CorruptRecordError:
+def _wrong_format(url: str, place: str, kind: FileKind) -> CorruptRecordError:
     return CorruptRecordError(
-        f"{url}, record 0 at byte 0: this is not a TFRecord file: {place} {name}. {advice}"
+        f"{url}, record 0 at byte 0: this is not a TFRecord file: {place} {kind.name}. {kind.advice}"
     )
 
 

@@ -16,18 +16,20 @@ from xla_data._native import _core
 FEATURE_LISTS = "feature_lists"
 """Where a sample without features holds a SequenceExample's lists."""
 
+NameSample = Callable[[], tuple[set[str], int]]
+"""Gives the feature names in a sample of the data, and the number of records in that sample."""
+
 
 class Parser:
     """Thread-safe. A bad record raises `_core.RecordError`, for the caller to say where it lies.
 
-    `names_in_data` samples the data's feature names, as `inference.feature_names` does. It is
-    called only if the first batch lacks a feature that has no default.
+    `names_in_data` is called only if the first batch lacks a feature that has no default.
     """
 
     def __init__(
         self,
         features: Features | None,
-        names_in_data: Callable[[], tuple[set[str], int]] | None = None,
+        names_in_data: NameSample | None = None,
     ) -> None:
         if features is not None and not (isinstance(features, Mapping) and features):
             raise UsageError(
@@ -36,7 +38,8 @@ class Parser:
             )
         self.features = None if features is None else dict(features)
         self._columns = [Column(name, spec) for name, spec in (features or {}).items()]
-        self._names_in_data = names_in_data if self._columns else None
+        self._names_in_data = names_in_data
+        self._names_checked = not self._columns
         self._native = _core.Parser(self._columns)
         self._finishers = [
             (column.name, column.batch if column.dense_shape is None else from_dlpack)
@@ -61,22 +64,25 @@ class Parser:
         return hashlib.sha256(repr(self.features).encode()).hexdigest()
 
     def batch(self, selection: _core.Selection) -> dict[str, Any]:
-        if self._names_in_data is not None:
-            self._check_names(selection)
+        if not self._names_checked:
+            self.check_names(selection)
         parsed = zip(self._finishers, self._native.parse(selection, True), strict=True)
         return {name: finish(values) for (name, finish), values in parsed}
 
     def samples(self, selection: _core.Selection) -> list[dict[str, Any]]:
         if self.features is None:
             return [_sample(row, *maps) for row, maps in enumerate(_core.decode(selection))]
-        self._check_names(selection)
+        self.check_names(selection)
         parsed = zip(self._columns, self._native.parse(selection), strict=True)
         columns = [column.samples(values) for column, values in parsed]
         return [dict(zip(self.features, row, strict=True)) for row in zip(*columns, strict=True)]
 
-    def _check_names(self, selection: _core.Selection) -> None:
+    def check_names(
+        self, selection: _core.Selection, names_in_data: NameSample | None = None
+    ) -> None:
         """An absent ragged feature reads as empty, which would hide a misspelt name for good."""
-        if (names_in_data := self._names_in_data) is None or not len(selection):
+        names_in_data = names_in_data or self._names_in_data
+        if self._names_checked or names_in_data is None or not len(selection):
             return
         names = {row[0] for row in _core.survey(selection)}
         wanted = [column.name for column in self._columns if column.fallback is None]
@@ -92,7 +98,7 @@ class Parser:
                         f"{records:,} sampled records has it. {nearest_name(name, names)} If it is "
                         "just rare, give it a default, such as default=[] for a ragged one",
                     )
-        self._names_in_data = None
+        self._names_checked = True
 
 
 def _sample(row: int, features: dict[str, Any], lists: dict[str, list[Any]]) -> dict[str, Any]:

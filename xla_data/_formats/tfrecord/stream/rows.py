@@ -108,7 +108,7 @@ class RecordGroup:
 
     def check_names(self) -> None:
         """Does the parser's one check of feature names, which would else travel to every worker."""
-        self._apply(self.parser._check_names)
+        self._apply(self.parser.check_names)
 
     def _parse(self, parse: Callable[[_core.Selection], T]) -> T:
         count("bytes_read", self.rows.nbytes)

@@ -1,0 +1,202 @@
+"""Parquet and Arrow, against what pyarrow reads from the same files."""
+
+import datetime
+import decimal
+import io
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from PIL import Image
+
+import xla_data as xd
+from tests.formats.files import arrow, parquet, plain, rows
+from xla_data import vision
+
+both = pytest.mark.parametrize(
+    ("encode", "reader"),
+    [(parquet, xd.ParquetDataset), (arrow, xd.ArrowDataset)],
+    ids=["parquet", "arrow"],
+)
+
+TYPES = pa.table(
+    {
+        "int8": pa.array([-1, 2, 3], pa.int8()),
+        "uint64": pa.array([2**64 - 1, 0, 1], pa.uint64()),
+        "half": pa.array(np.array([0.5, 1, 2], "f2")),
+        "bool": [True, False, True],
+        "text": ["a\u2028b", None, ""],
+        "large": pa.array([b"\0", b"", None], pa.large_binary()),
+        "dictionary": pa.array(["x", "y", "x"]).dictionary_encode(),
+        "coded": pa.array([7, 7, 9]).dictionary_encode(),
+        "decimal": [decimal.Decimal("1.25"), None, decimal.Decimal("-3.00")],
+        "time": [datetime.datetime(2020, 1, 2, 3, 4, 5, 6), None, datetime.datetime(1960, 1, 1)],
+        "date": [datetime.date(2020, 1, 2)] * 3,
+        "ragged": [[1, 2], [], [3]],
+        "fixed": pa.array([[1, 2], [3, 4], [5, 6]], pa.list_(pa.float32(), 2)),
+        "matrix": [[[1], [2, 3]], [], None],
+        "words": [["a"], None, []],
+        "struct": [{"a": 1, "b": {"c": ["d"]}}, None, {"a": None, "b": None}],
+        "map": pa.array([[("k", 1)], [], None], pa.map_(pa.string(), pa.int32())),
+        "a.b": [1.5, 2.5, 3.5],
+        "nothing": pa.nulls(3),
+    }
+)
+
+
+@both
+def test_every_type_comes_through(encode, reader, save):
+    dataset = reader(save("table", encode(TYPES)))
+    assert rows(dataset) == TYPES.to_pylist()
+    assert plain(next(iter(xd.DataLoader(dataset, 3)))) == TYPES.to_pydict()
+    dtypes = {name: value.dtype for name, value in dataset[1].items() if torch.is_tensor(value)}
+    assert dtypes == {
+        "int8": torch.int8, "uint64": torch.uint64, "half": torch.float16, "bool": torch.bool,
+        "coded": torch.int64, "ragged": torch.int64, "fixed": torch.float32, "a.b": torch.float64,
+    }  # fmt: skip
+
+
+def holds_null_numbers(column):
+    if pa.types.is_list(column.type) or pa.types.is_fixed_size_list(column.type):
+        inner = column.combine_chunks().flatten()
+        return is_number(inner.type) and bool(column.null_count + inner.null_count)
+    if pa.types.is_dictionary(column.type):
+        return is_number(column.type.value_type) and None in column.to_pylist()
+    return is_number(column.type) and column.null_count > 0
+
+
+def is_number(kind):
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def test_other_peoples_files_read_as_pyarrow_reads_them(corpus):
+    paths = [*corpus.glob("formats/parquet/*"), *corpus.glob("formats/arrow/*")]
+    assert len(paths) > 20
+    for path in paths:
+        if "corrupt" in path.name:
+            with pytest.raises(xd.XlaDataError, match=f"{path.name}.*checksum"):
+                rows(xd.ParquetDataset(path))
+            continue
+        if path.suffix == ".parquet":
+            reader, table = xd.ParquetDataset, pq.read_table(path)
+        else:
+            opener = pa.ipc.open_stream if path.suffix == ".stream" else pa.ipc.open_file
+            reader, table = xd.ArrowDataset, opener(path).read_all()
+        with_nulls = [name for name in table.column_names if holds_null_numbers(table[name])]
+        for name in with_nulls:
+            with pytest.raises(xd.XlaDataError, match=rf"{path.name}, row \d+.*{name}.*default"):
+                rows(reader(path, [name]))
+        if names := [name for name in table.column_names if name not in with_nulls]:
+            assert repr(rows(reader(path, names))) == repr(table.select(names).to_pylist()), path
+
+
+@both
+def test_specs_pad_convert_and_stand_in_for_nulls(encode, reader, save):
+    table = pa.table(
+        {"n": [1, None], "ids": [[1, 2, 3], None], "box": [[[1.0, 2]], []], "t": ["é", None]}
+    )
+    specs = {
+        "n": xd.Int64(default=-1, dtype=torch.int8),
+        "ids": xd.Int64((None,), default=[], pad_to=2, truncate=True),
+        "box": xd.Float((None, 2), pad_to=2, pad_value=-1),
+        "t": xd.Bytes(default=b"?"),
+        "absent": xd.Float(default=0.5),
+    }
+    (batch,) = xd.DataLoader(reader(save("table", encode(table)), specs), 2)
+    assert plain(batch) == {
+        "n": [1, -1],
+        "ids": [[1, 2], [0, 0]],
+        "box": [[[1, 2], [-1, -1]], [[-1, -1], [-1, -1]]],
+        "t": ["é".encode(), b"?"],
+        "absent": [0.5, 0.5],
+    }
+    assert (batch["n"].dtype, batch["box"].dtype) == (torch.int8, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("values", "spec", "cause"),
+    [
+        ([1, None], None, "null.*default"),
+        ([[1], [None]], None, "null.*default"),
+        ([1, 300], xd.Int64(dtype=torch.uint8), "300, which overflows"),
+        ([1.0, 1e300], xd.Float(), "overflows"),
+        ([[1], [1, 2, 3]], xd.Int64((None,), pad_to=2), "3 values.*pad_to"),
+        ([[1, 2], [1]], xd.Int64((2,)), "1 values"),
+    ],
+)
+def test_a_value_that_does_not_fit_names_its_file_row_and_column(values, spec, cause, save):
+    dataset = xd.ParquetDataset(save("t.parquet", parquet(pa.table({"x": values}))), {"x": spec})
+    with pytest.raises(xd.XlaDataError, match=f"t.parquet, row 1.*'x'.*{cause}"):
+        list(xd.DataLoader(dataset, 2))
+
+
+@both
+def test_shards_may_order_and_size_their_columns_differently(encode, reader, save):
+    save(
+        "a",
+        encode(
+            pa.table({"n": pa.array([1], pa.int16()), "s": ["x"], "f": pa.nulls(1, pa.string())})
+        ),
+    )
+    folder = save(
+        "b", encode(pa.table({"f": ["y"], "s": pa.array(["z"], pa.large_string()), "n": [2**40]}))
+    ).parent
+    dataset = reader(folder)
+    assert rows(dataset) == [{"n": 1, "s": "x", "f": None}, {"n": 2**40, "s": "z", "f": "y"}]
+    assert {batch["n"].dtype for batch in xd.DataLoader(dataset, 1)} == {torch.int64}
+
+
+@both
+def test_shards_that_conflict_are_both_named(encode, reader, save):
+    save("first", encode(pa.table({"x": [1], "y": [1]})))
+    folder = save("second", encode(pa.table({"x": ["1"], "y": [2]}))).parent
+    with pytest.raises(
+        xd.XlaDataError, match=r"'x' conflict.*int64 in .*first.*string in .*second"
+    ):
+        len(reader(folder))
+    assert rows(reader(folder, ["y"])) == [{"y": 1}, {"y": 2}]
+
+
+def test_a_misspelt_column_gets_the_nearest_name(save):
+    with pytest.raises(xd.XlaDataError, match=r"no column 'lable'.*'label'"):
+        len(xd.ParquetDataset(save("t.parquet", parquet(pa.table({"label": [1]}))), ["lable"]))
+
+
+def test_only_the_chosen_columns_are_downloaded(bucket, tmp_path):
+    blobs = [np.random.default_rng(n).bytes(4000) for n in range(2000)]
+    data = parquet(pa.table({"id": range(2000), "blob": blobs}), row_group_size=200)
+    bucket.put("t.parquet", data)
+    dataset = xd.ParquetDataset("gs://bucket/t.parquet", ["id"], cache=xd.FileCache(tmp_path))
+    loader = xd.DataLoader(dataset, 100, shuffle=True)
+    assert sorted(n for batch in loader for n in batch["id"].tolist()) == list(range(2000))
+    assert bucket.bytes_sent < len(data) / 20
+
+
+def test_hugging_face_folders_and_their_images(tmp_path):
+    import datasets
+
+    images = [Image.new("RGB", (40, 30), (n, 0, 0)) for n in (10, 20, 30)]
+    source = datasets.Dataset.from_dict({"image": images, "label": [0, 1, 2]})
+    datasets.DatasetDict(train=source).save_to_disk(tmp_path / "saved", num_shards={"train": 2})
+    datasets.load_from_disk(tmp_path / "saved/train").map(
+        lambda row: {"label": 9}
+    )  # Leaves a cache.
+    source.to_parquet(tmp_path / "images.parquet")
+    for dataset in (
+        xd.ArrowDataset(tmp_path / "saved/train"),
+        xd.ParquetDataset(tmp_path / "images.parquet"),
+    ):
+        assert Image.open(io.BytesIO(dataset[1]["image"]["bytes"])).getpixel((0, 0)) == (20, 0, 0)
+        (batch,) = xd.DataLoader(dataset.map(vision.CenterCrop(8)), 4)
+        assert batch["image"][:, 0, 0, 0].tolist() == [10, 20, 30]
+        assert batch["label"].tolist() == [0, 1, 2]
+    with pytest.raises(xd.XlaDataError, match="splits train"):
+        xd.ArrowDataset(tmp_path / "saved")
+
+
+def test_a_hive_layout_is_read_without_sparks_leftovers(save):
+    for name in "day=1/part-0.parquet", "day=2/part-0.parquet", "_temporary/0/part-0.parquet":
+        path = save(name, parquet(pa.table({"n": [len(name)]})))
+    assert len(xd.ParquetDataset(save("_SUCCESS", b"").parent)) == 2 < len(path.parts)

@@ -1,0 +1,59 @@
+"""Opens files of any format with the right dataset, for the commands."""
+
+from typing import Any
+
+from xla_data._blocks.dataset import FileDataset
+from xla_data._errors import NotFoundError, UsageError
+from xla_data._formats import datasets
+from xla_data._formats.recognise import HEAD_BYTES, recognise
+from xla_data._formats.tfrecord.dataset import TFRecordDataset
+from xla_data._storage.data_files import DataFiles
+from xla_data._storage.store import Storage
+
+TFRECORD, IMAGES = "TFRecordDataset", "vision.ImageFolder"
+_ANY_DATA = DataFiles("data", (".json", ".jsonl", ".ndjson", ".npy"), recursive=True)
+
+
+def reader_of(paths: list[str]) -> str:
+    """The name of the dataset for the first of these files. Unknown content counts as TFRecords."""
+    storage = Storage()
+    if paths[0].endswith(".idx") or storage.find(f"{paths[0]}.idx"):
+        paths = datasets.token_files(paths, storage)
+    try:
+        file = storage.resolve(paths[0])[0]
+    except NotFoundError as error:
+        try:
+            file = storage.resolve(paths[0], _ANY_DATA)[0]
+        except NotFoundError:
+            raise error from None
+    kind = recognise(storage.read(file, 0, HEAD_BYTES), file.url)
+    return (kind and kind.reader) or TFRECORD
+
+
+def open_dataset(
+    paths: list[str],
+    reader: str | None = None,
+    *,
+    columns: list[str] | None = None,
+    length: int | None = None,
+    dtype: str | None = None,
+    **options: Any,
+) -> FileDataset:
+    """`options` are those that every file dataset takes."""
+    reader = reader or reader_of(paths)
+    given = {"columns": columns, "length": length, "dtype": dtype}
+    given = {name: value for name, value in given.items() if value}
+    tables = ("ParquetDataset", "ArrowDataset", "JsonlDataset")
+    takes = ["columns"] if reader in tables else ["length", "dtype"] * (reader == "TokenDataset")
+    if unused := given.keys() - takes:
+        raise UsageError(f"--{unused.pop()} does not apply to {paths[0]}, which {reader} reads.")
+    if reader == IMAGES:
+        from xla_data.vision import ImageFolder
+
+        if len(paths) > 1:
+            raise UsageError(
+                f"{paths[0]} holds images. Name only the folder above the class folders."
+            )
+        return ImageFolder(paths[0], **options)
+    kind = TFRecordDataset if reader == TFRECORD else getattr(datasets, reader)
+    return kind(paths, **given, **options)
