@@ -15,6 +15,11 @@ CacheFolder = Annotated[
     str | None, Option(help="The FileCache folder that keeps what is downloaded.")
 ]
 CacheLimit = Annotated[str | None, Option(help="That cache's limit, such as 50GB.")]
+Columns = Annotated[
+    list[str] | None, Option("--column", help="For tables: read only this one. May be repeated.")
+]
+Length = Annotated[int | None, Option(min=1, help="For token files: the tokens in a sample.")]
+Dtype = Annotated[str | None, Option(help="For token files without a header, such as uint16.")]
 
 
 def show(report: dict[str, Any], as_json: bool, lines: Iterable[str]) -> None:
