@@ -37,8 +37,8 @@ from torch_xla.distributed.parallel_loader import MpDeviceLoader  # noqa: E402
 import xla_data as xd  # noqa: E402
 from benchmarks.harness import print_table, verdict  # noqa: E402
 from xla_data._loader.stats import Stats  # noqa: E402
-from xla_data._loader.task import Outcome  # noqa: E402
 from xla_data._profiler import annotate, annotator  # noqa: E402
+from xla_data._sources.protocol import Outcome  # noqa: E402
 from xla_data._timing import Span, Trace, count, stage  # noqa: E402
 
 RATIOS = (0, 0.5, 1, 1.5, 2, 4)

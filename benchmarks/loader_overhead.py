@@ -14,7 +14,7 @@ import torch
 
 import xla_data as xd
 from benchmarks.harness import print_table
-from xla_data._loader.staffing import usable_cores
+from xla_data._loader.workers import usable_cores
 from xla_data._ops.dataset import Dataset
 
 BATCHES = 2000

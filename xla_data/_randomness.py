@@ -1,5 +1,6 @@
 """The global random generators of torch, NumPy and Python, which users' datasets draw from."""
 
+import json
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,14 +15,26 @@ class GlobalRng(NamedTuple):
 
     save: Callable[[], Any]
     restore: Callable[[Any], object]
-    seed: Callable[[int], object]
 
 
 def torch_rng(generator: torch.Generator) -> GlobalRng:
     return GlobalRng(
         lambda: generator.get_state().numpy().tobytes(),
         lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
-        generator.manual_seed,
+    )
+
+
+def rng_of(generator: Any) -> GlobalRng:
+    """For a generator of torch, NumPy or `random` that a sampler holds."""
+    if isinstance(generator, torch.Generator):
+        return torch_rng(generator)
+    if isinstance(generator, random.Random):
+        return GlobalRng(generator.getstate, generator.setstate)
+    bits = getattr(generator, "bit_generator", None) or generator._bit_generator
+    # As text, since the arrays in a state do not compare with `==`.
+    return GlobalRng(
+        lambda: json.dumps(bits.state, default=np.ndarray.tolist),
+        lambda state: setattr(bits, "state", json.loads(state)),
     )
 
 
@@ -43,8 +56,13 @@ def _restore_numpy(state: Any) -> None:
 
 GLOBAL_RNGS = {
     "torch": torch_rng(torch.default_generator),
-    "numpy": GlobalRng(_save_numpy, _restore_numpy, lambda seed: np.random.seed(seed >> 31)),
-    "python": GlobalRng(random.getstate, random.setstate, lambda seed: random.seed(seed + 1)),
+    "numpy": GlobalRng(_save_numpy, _restore_numpy),
+    "python": GlobalRng(random.getstate, random.setstate),
+}
+_SEEDERS: dict[str, Callable[[int], object]] = {
+    "torch": torch.default_generator.manual_seed,
+    "numpy": lambda seed: np.random.seed(seed >> 31),
+    "python": lambda seed: random.seed(seed + 1),
 }
 
 
@@ -72,7 +90,7 @@ def used_since(
 def reseed(seed: int, names: Iterable[str] = GLOBAL_RNGS) -> None:
     """Seeds the generators from 63 bits, each differently, since all three are the same twister."""
     for name in names:
-        GLOBAL_RNGS[name].seed(seed)
+        _SEEDERS[name](seed)
 
 
 @contextmanager
@@ -86,3 +104,11 @@ def borrowed() -> Iterator[set[str]]:
         used = used_since(states)
         restore(used)
         names.update(used)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds the global generators for the block, and then puts them back."""
+    with borrowed():
+        reseed(seed)
+        yield

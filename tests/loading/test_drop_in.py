@@ -306,7 +306,7 @@ def test_two_iterators_are_independent(options):
     loader = xd.DataLoader(Numbers(5), **options)
     pairs = [(a.item(), b.item()) for a, b in zip(loader, loader, strict=True)]
     assert pairs == [(i, i) for i in range(5)]
-    assert loader.state_dict()["epoch"] == 1
+    assert loader.state_dict()["epoch"] == 2
 
 
 def test_a_loader_pickles_with_its_position():

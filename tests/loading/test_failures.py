@@ -222,7 +222,7 @@ def test_ctrl_c_while_waiting_leaves_nothing(options, gate):
     next(batches)
 
     def once_the_loop_waits():
-        while not batches._pass._pipeline.waited():
+        while not batches._epoch._pipeline.waited():
             threading.Event().wait(0.01)
         asking.set()
 

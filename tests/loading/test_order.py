@@ -152,13 +152,11 @@ def test_a_trillion_samples_start_at_once():
     assert [len(batch) for batch in loader] == [4]
 
 
-def test_a_finished_pass_moves_on_an_epoch_and_an_abandoned_one_does_not():
+def test_each_pass_is_the_next_epoch_unless_one_is_set():
     loader = xd.DataLoader(Ours(12), 4, shuffle=True, seed=0)
-    peeked = indices([next(iter(loader))])
     first = indices(loader)
     second = indices(itertools.islice(loader, len(loader)))  # never asks for the end
     third = indices(loader)
-    assert peeked == first[:1]
     assert first != second != third != first
     for steer, epoch, expected in ((loader, 1, second), (loader.sampler, 0, first)):
         steer.set_epoch(epoch)

@@ -272,7 +272,7 @@ def test_a_state_from_other_data_or_settings_is_refused(change, message):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda state: {**state, "version": 2}, "version 2.*Upgrade"),
+        (lambda state: {**state, "version": 3}, "version 3.*Upgrade"),
         (lambda state: {**state, "step": -1}, "damaged"),
         (lambda state: {**state, "step": 5}, "step 5 of 4"),
         (lambda state: {"version": 1}, "damaged"),

@@ -5,7 +5,7 @@ import torch
 
 import xla_data as xd
 from tests.loading.samples import Bookmarked, Noisy, Numbers, Ours, plain, through_json
-from xla_data._loader.variant import variant_of
+from xla_data._bench.loaders.variant import variant_of
 from xla_data._timing import count, stage
 
 

@@ -1,39 +1,46 @@
 """`DataLoader`: torch's loader, with sharding, exact resume and an upload to the device."""
 
+import copy
 import functools
 import inspect
+import threading
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.data
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from xla_data import _randomness
-from xla_data._arguments import EXECUTORS, one_of, whole_number
-from xla_data._devices.backend import Device, open_backend, parse_device
-from xla_data._devices.protocol import Backend
+from xla_data._arguments import whole_number
+from xla_data._devices.backend import Device, find_rank, open_backend
+from xla_data._devices.protocol import Backend, inside_another_loader
 from xla_data._errors import UsageError, XlaDataError
-from xla_data._loader.arguments import find_batching
+from xla_data._loader.batch_worker import BatchWorker
+from xla_data._loader.changes import digest_of
+from xla_data._loader.choose_source import arrangement, choose_source, our_dataset, source_inputs
 from xla_data._loader.frameworks import FrameworkGuard
-from xla_data._loader.job import Job
-from xla_data._loader.passes import Batches, Pass, Setting
-from xla_data._loader.position import EpochSampler, Position
-from xla_data._loader.sources.base import Crew, Source, Start
-from xla_data._loader.sources.iterated import IteratedSource
-from xla_data._loader.sources.planned import PlannedSource
-from xla_data._loader.sources.sampled import SampledSource
-from xla_data._loader.sources.samplers import Samplers
-from xla_data._loader.sources.streamed import StreamedSource
-from xla_data._loader.staffing import Reserve, default_workers, staff
-from xla_data._loader.state import State, require_same
+from xla_data._loader.iterator import Batches, CountedBatches, EpochContext, EpochIterator
+from xla_data._loader.position import Position
 from xla_data._loader.stats import Stats
+from xla_data._loader.workers import IdleWorkers, WorkerSettings, choose_workers, default_workers
 from xla_data._ops.collate import collate
 from xla_data._ops.dataset import Dataset, Stream
+from xla_data._sources.batching import Batching, check_arguments, find_batching
+from xla_data._sources.protocol import Reader, Source, Start, WorkerLayout
+from xla_data._sources.state import State, require_same, require_same_content
+from xla_data._torch_compat import worker_state
+from xla_data._torch_compat.epoch_sampler import EpochSampler
+from xla_data._torch_compat.samplers import Samplers
+
+T_co = TypeVar("T_co", covariant=True)
+
+# What a copy of a loader makes anew: threads, workers, the device's handle, and caches.
+_NOT_COPIED = ("_backend", "_content", "_idle", "_inputs", "_iterators", "_stats")
 
 
-class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[Any]):
+class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
     """Loads batches ahead of the training loop, in order, and puts them on a device.
 
     Given a dataset that is not ours and only torch's arguments, it yields the batches that torch's
@@ -45,7 +52,8 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[Any]):
         seed: Keys the shuffle and the random transforms, whatever the workers. Without it a
             sharded loader uses 0, and any other draws from torch's generator.
         global_batch_size: Shards the data: rank r gets the r-th slice of each global batch.
-        rank, world_size: Found from XLA or `torch.distributed` unless given.
+        rank, world_size: Unless given, found from XLA or `torch.distributed` as a pass starts.
+        steps: Makes a pass exactly this many batches, running through as many epochs as that takes.
         pad_last: Yields `(batch, mask)` with one shape throughout; the mask marks real rows.
         executor: "thread", "process", "ray", or "auto" to choose by the dataset.
         input_sharding: Under SPMD, a `ShardingSpec` or a dict of them.
@@ -81,37 +89,25 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[Any]):
         executor: str = "auto",
         input_sharding: Any = None,
         batches_per_execution: int = 1,
+        steps: int | None = None,
     ) -> None:
         self._given = {name: value for name, value in locals().items() if name in _PARAMETERS}
-        self._executor = one_of("executor", executor, EXECUTORS)
-        self._batches_per_execution = whole_number(
-            "batches_per_execution", batches_per_execution, 1
-        )
-        self._batching = batching = find_batching(
-            batch_size=batch_size,
-            global_batch_size=global_batch_size,
-            shuffle=bool(shuffle),
-            drop_last=drop_last,
-            pad_last=pad_last,
-            rank=rank,
-            world_size=world_size,
-            device=device,
-            has_sampler=sampler is not None,
-            has_batch_sampler=batch_sampler is not None,
-        )
-        ours = isinstance(dataset, Dataset | Stream)
-        seeded = seed is not None or batching.sharded
+        check_arguments(self._given)
+        self._batching = batching = find_batching(self._given, starting=False)
+        self._ours = ours = our_dataset(dataset)
+        has_samplers = sampler is not None or batch_sampler is not None
+        seeded = ours is not None or seed is not None or batching.sharded
         indexed = not isinstance(dataset, IterableDataset)
-        planned = indexed and (ours or seeded) and sampler is None and batch_sampler is None
+        keeps_order = isinstance(dataset, Stream) or (indexed and seeded and not has_samplers)
         if num_workers is None:
-            num_workers = default_workers(dataset, executor)
-        if ours and collate_fn is None and (batching.size or batch_sampler is not None):
+            num_workers = default_workers(ours is not None, executor)
+        if ours is not None and collate_fn is None and (batching.size or batch_sampler is not None):
             collate_fn = collate
         try:
             super().__init__(
                 dataset,
                 batching.size if batching.sharded else batch_size,
-                None if planned or isinstance(dataset, Stream) else shuffle,
+                None if keeps_order else shuffle,
                 sampler,
                 batch_sampler,
                 whole_number("num_workers", num_workers, 0),
@@ -130,107 +126,87 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[Any]):
         except ValueError as error:
             raise error if isinstance(error, XlaDataError) else UsageError(*error.args) from None
         self._default_prefetch = None if prefetch_factor is not None else self.prefetch_factor
-        self._host_local = batching.world_size > 1
-        if parse_device(device) is None:
-            open_backend(None, input_sharding)  # It refuses a sharding without a device.
-        self._position = Position(self._first_seed(seed))
-        self._samplers = None
-        self._source: Source
-        if planned:
-            self._source = PlannedSource(dataset, batching, self._position.start.seed)
-        elif indexed:
-            self._samplers = Samplers(self.sampler, self.batch_sampler, generator)
-            self._source = SampledSource(dataset, self._samplers, batching, seeded)
-        elif isinstance(dataset, Stream):
-            self._source = StreamedSource(dataset, batching)
-        else:
-            copies = 1 if executor == "thread" else max(1, self.num_workers)
-            self._source = IteratedSource(self.dataset, batching, generator, seeded, copies)
-        if planned or isinstance(dataset, Stream):
-            self._show_sampler(EpochSampler(self._position, self._source))
-        self._stats = Stats()
-        self._reserve = Reserve()
-        self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
+        self._position = Position(Start(self._first_seed(seed), 0), steps and int(steps))
+        self._loaded: State | None = None
+        self._loaded_states: list[State] = []
+        self._epoch_sampler = EpochSampler(self._position)
+        if keeps_order:
+            self._install_sampler(self._epoch_sampler)
+        self._reset()
+        self._built_sharded = batching.world_size > 1
+        self._source()
 
     @property
-    def device(self) -> torch.device | None:
+    def device(self) -> Any:
+        """Where batches go. A subclass may assign it for its own use, which moves no batch."""
+        if "device" in vars(self):
+            return vars(self)["device"]
         return self._backend.device
 
+    @device.setter
+    def device(self, device: Any) -> None:
+        vars(self)["device"] = device
+
     def __iter__(self) -> Batches:  # type: ignore[override]
-        backend = None if self.device is None else self._backend
-        reader = self._source.reader(self.collate_fn)
-        staffing = staff(self, reader, self._executor, self._given["num_workers"] is not None)
-        # Like torch's, a loader with persistent workers has one iterator, which starts over.
-        iterator = next(iter(self._iterators), None) if self._like_torch_persistent else None
-        if iterator is not None:
-            iterator.close()
-        copies = staffing.workers or 1 if staffing.kind != "thread" else 1
-        crew = Crew(self.num_workers, copies, self._reserve.base_seed, staffing.kind == "ray")
-        schedule = self._source.open(self._position.next_start(), crew)
-        if self._like_torch_persistent:
-            self._reserve.base_seed = schedule.base_seed
-        setting = Setting(
-            self._position,
-            self._stats,
-            self._reserve,
-            backend,
-            self._batches_per_execution,
-            self.timeout,
-            self.pin_memory,
-            self.multiprocessing_context,
-            sampler_lead=self.num_workers * (self.prefetch_factor or 0),
-            terms=(staffing, self.collate_fn, self.worker_init_fn),
-        )
-        job = Job(reader, schedule.base_seed, self.worker_init_fn)
-        one_pass = Pass(setting, schedule, job, staffing)
-        if iterator is None:
-            self._iterators.add(iterator := Batches(one_pass))
-        else:
-            iterator._adopt(one_pass)
-        return iterator
+        return self._get_iterator()
 
     def __len__(self) -> int:
-        """Batches in a whole epoch, on this rank."""
-        if isinstance(self._source, PlannedSource):
-            return self._source.plan.steps
-        if self._samplers is not None:
-            return super().__len__()
-        whole, rest = divmod(len(self.dataset), self._batching.global_size)  # type: ignore[arg-type]
-        return whole + (rest > 0 and not self.drop_last)
+        """Batches in a whole pass, on this rank."""
+        if self._position.steps is not None:
+            return self._position.steps
+        source = self._source()
+        if isinstance(self.dataset, IterableDataset) and self._ours is None:
+            self._IterableDataset_len_called = len(self.dataset)  # type: ignore[arg-type]
+        return source.steps()
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch, and tells a foreign sampler or dataset that listens.
 
-        Setting the epoch of a state that was just loaded keeps its step.
+        Setting the epoch of a state that was just loaded keeps its step. Under `steps`, this
+        numbers the passes.
         """
+        source = self._source()
         self._position.set_epoch(epoch)
-        if self._samplers is not None:
-            self._samplers.set_epoch(epoch)
-        dataset: Any = self.dataset
-        if not isinstance(dataset, Dataset | Stream) and hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(epoch)
+        if self._position.steps is None:
+            source.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed over, as JSON-safe values."""
-        return self._position.state(self._source).to_dict()
+        source, position, idle = self._source(), self._position, self._idle
+        here = position.here()
+        workers = worker_state.save_workers(self._stateful_parts(), idle.states, self.num_workers)
+        if idle.base_seed is not None:
+            workers["seed"] = idle.base_seed
+        progress = {"pass": position.pass_number, "steps": position.pass_steps}
+        return State(
+            here.epoch,
+            here.step,
+            here.seed,
+            source.settings(),
+            here.cursor or {},
+            self._content,
+            workers,
+            {} if position.steps is None else progress,
+        ).to_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Makes the next pass continue from a saved position, or says why it cannot."""
-        saved = State.from_dict(state)
-        if self._given["seed"] is not None:
-            require_same({"seed": saved.seed}, {"seed": self._position.start.seed})
-        self._source.restore(saved)
-        self._position.jump(Start(saved.seed, saved.epoch, saved.step, saved.cursor))
-        if self._like_torch_persistent:
-            self.close()  # Its workers' generators belong to the position that was left.
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Makes the next pass continue from a saved position, or says why it cannot.
+
+        It takes one rank's state, or a list of all ranks' states in the order of their ranks.
+        """
+        several = isinstance(state, list | tuple) and len(state) > 0
+        states = [State.from_dict(each) for each in (state if several else [state])]
+        is_wrapper = self._ours is not None and self._ours is not self.dataset
+        if is_wrapper and states[0].settings.get("kind") == "sampler":
+            self._shuffle_as_torch()
+        self._load(self._source(), states)
 
     def stats(self) -> dict[str, Any]:
         """JSON-safe totals for the batches handed over so far. It never waits for the device."""
         if not self._stats.setup:
-            reader = self._source.reader(self.collate_fn)
-            staffing = staff(self, reader, self._executor, True)
-            workers = staffing.workers or 0
-            self._stats.describe(staffing.kind, workers, workers * staffing.prefetch_factor)
+            settings = self._choose_workers(self._source().reader(self.collate_fn))
+            workers = settings.count or 0
+            self._stats.describe(settings.kind, workers, workers * settings.prefetch_factor)
         return self._stats.summary()
 
     def log_stats(self, writer: Any, *, every: int = 100) -> None:
@@ -246,23 +222,192 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[Any]):
         """Ends every thread and process of the loader. It can be iterated over again."""
         for iterator in list(self._iterators):
             iterator.close()
-        self._reserve.dismiss()
+        self._idle.close()
 
     def check_worker_number_rationality(self) -> None:
         """torch's warning about too many worker processes, unless the workers are not those."""
-        ours = isinstance(self.dataset, Dataset | Stream)
-        if self._executor == "process" or (self._executor == "auto" and not ours):
+        executor = self._given["executor"]
+        if executor == "process" or (executor == "auto" and self._ours is None):
             super().check_worker_number_rationality()
 
-    def __enter__(self) -> "DataLoader":
+    def __enter__(self) -> "DataLoader[T_co]":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Threads, workers and the device's handle stay behind; the copy makes its own.
-        return _rebuild, (type(self), self._arguments(), self.state_dict())
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset()
+
+    def __copy__(self) -> "DataLoader[T_co]":
+        """Shares the dataset and any sampler that was passed in, and has a position of its own."""
+        own = copy.copy(self._position)
+        clone = type(self).__new__(type(self))
+        clone.__setstate__(
+            self.__getstate__() | {"_position": own, "_epoch_sampler": EpochSampler(own)}
+        )
+        if self.sampler is self._epoch_sampler:
+            vars(clone)["batch_sampler"] = copy.copy(self.batch_sampler)
+            clone._install_sampler(clone._epoch_sampler)
+        return clone
+
+    # Starting a pass.
+
+    def _get_iterator(self) -> Batches:  # type: ignore[override]
+        self._source(starting=True)
+        # Like torch's, a loader with persistent workers has one iterator, which starts over.
+        iterator = next(iter(self._iterators), None) if self._persists_as_torch else None
+        if iterator is not None:
+            iterator.close()
+        self._position.begin_pass()
+        if self._position.steps is not None:
+            iterator = CountedBatches(self._open_epoch, self._position, self._backend_in_use)
+        elif iterator is None:
+            iterator = Batches(self._open_epoch())
+        else:
+            iterator._hold(self._open_epoch())
+        self._iterators.add(iterator)
+        return iterator
+
+    def _open_epoch(self) -> EpochIterator:
+        position, idle, backend = self._position, self._idle, self._backend_in_use
+        source, start = position.source, position.start
+        if position.steps is not None and not start.step:
+            source.set_epoch(start.epoch)  # The loop cannot, since it sees no epochs.
+        if source is not self._epoch_sampler.source:
+            self._epoch_sampler.count_from(start.epoch)
+        vars(self).pop("_content", None)
+        reader = source.reader(self.collate_fn)
+        settings, parts = self._choose_workers(reader), self._stateful_parts()
+        inline = settings.kind == "inline" and not self.timeout
+        layout = WorkerLayout(
+            self.num_workers,
+            settings.copies,
+            idle.base_seed if self._persists_as_torch else None,
+            remote=settings.kind == "ray",
+            inline_reader=reader if inline else None,
+        )
+        reader.may_seed = inline
+        epoch = source.open(start, layout)
+        if self._persists_as_torch:
+            idle.base_seed = epoch.base_seed
+        reporter = worker_state.begin_epoch(
+            parts,
+            idle.states,
+            epoch,
+            processes=0 if settings.kind in ("inline", "thread") else settings.copies,
+            reads_ahead=not inline or backend is not None,
+            persistent=self.persistent_workers,
+            carries_generators=not (reader.stateless or reader.has_position),
+        )
+        functions = [self.collate_fn, self.worker_init_fn]
+        digest = None
+        if isinstance(self._ours, Dataset) and settings.kind != "inline" and not parts:
+            digest = digest_of([*self._ours._user_objects(), *functions])
+        persistent = self.persistent_workers and settings.kind in ("process", "ray")
+        context = EpochContext(
+            position,
+            self._stats,
+            idle,
+            settings,
+            keep_workers="always" if persistent else "never" if digest is None else "finished",
+            reuse_key=[settings, source, *functions, digest],
+            reads_next_epoch=digest is not None,
+            backend=backend,
+            batches_per_execution=self._given["batches_per_execution"],
+            timeout=self.timeout,
+            pin_memory=self.pin_memory,
+            sampler_lead=self.num_workers * (self.prefetch_factor or 0),
+            reported_length=self._IterableDataset_len_called,
+            empty_error=functools.partial(source.empty_error, position.steps is not None),
+        )
+        has_peers = self._batching.world_size > 1 or find_rank()[1] > 1
+        reading = position.begin_epoch(epoch, has_peers=has_peers)
+        job = BatchWorker(reader, epoch.base_seed, self.worker_init_fn, reporter)
+        return EpochIterator(context, reading, job)
+
+    def _choose_workers(self, reader: Reader) -> WorkerSettings:
+        return choose_workers(self, reader, stateful=bool(self._stateful_parts()))
+
+    @property
+    def _persists_as_torch(self) -> bool:
+        return self.persistent_workers and not self._position.source.seeks
+
+    # The source, which follows the loader's attributes and the job's ranks.
+
+    def _reset(self) -> None:
+        self._stats = Stats()
+        self._idle = IdleWorkers()
+        self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
+        self._inputs: list[Any] = []
+        self._built_sharded = False
+
+    def _source(self, *, starting: bool = False) -> Source:
+        """Unless a pass is `starting`, this leaves the device's runtime alone."""
+        if starting or not self._inputs or self._batching.world_size == 1:
+            self._use_batching(self._find_batching(starting))
+        inputs = [self._batching, *source_inputs(self)]
+        if self._inputs and not starting:
+            inputs.append(self._inputs[-1])
+        else:
+            inputs.append(None if self._ours is None else arrangement(self.dataset))
+        if inputs != self._inputs:
+            if self._inputs:
+                self._ours = our_dataset(self.dataset)
+            self._position.source = choose_source(self, self._batching)
+            self._inputs = inputs
+            if len(self._loaded_states) > 1 and self._position.start is self._loaded_start:
+                self._load(self._position.source, self._loaded_states)  # For the rank found now.
+        return self._position.source
+
+    def _find_batching(self, starting: bool) -> Batching:
+        found, known = find_batching(self._given, starting=starting), self._batching
+        if known.world_size == 1 or threading.current_thread() is threading.main_thread():
+            return found
+        # Where replicas are threads, any other thread sees the rank of the first.
+        if self._built_sharded or inside_another_loader() or found.world_size == 1:
+            return known
+        if self._inputs and found.rank != known.rank:
+            raise UsageError(
+                f"Ranks {known.rank} and {found.rank} are threads of one process, and share this "
+                "loader. Build it inside the function that is launched."
+            )
+        return found
+
+    def _use_batching(self, batching: Batching) -> None:
+        if batching == self._batching:
+            return
+        for sampler in Samplers(self.sampler, self.batch_sampler, None).all:
+            if type(sampler) is BatchSampler and sampler.batch_size == self._batching.size:
+                sampler.batch_size = batching.size or 1
+        self._batching, vars(self)["batch_size"] = batching, batching.size
+        vars(self).pop("_backend", None)
+
+    def _install_sampler(self, sampler: Any) -> None:
+        vars(self)["sampler"] = sampler  # torch forbids the plain assignment.
+        if isinstance(self.batch_sampler, BatchSampler):
+            self.batch_sampler.sampler = sampler
+            vars(self.batch_sampler).pop("set_epoch", None)
+            if isinstance(sampler, EpochSampler):
+                # After skip_first_batches, the Transformers Trainer tells only this of the epoch.
+                vars(self.batch_sampler)["set_epoch"] = sampler.set_epoch
+
+    def _first_seed(self, seed: int | None) -> int:
+        ours = self._ours
+        if seed is not None:
+            return whole_number("seed", seed)
+        # Ranks must agree without talking, and their generators are often seeded apart.
+        if self._batching.sharded or (ours is None and isinstance(self.dataset, IterableDataset)):
+            return 0
+        if ours is None:  # torch's loader draws nothing here.
+            return (self.generator or torch.default_generator).initial_seed() % 2**53
+        if self._batching.shuffle or ours._runs_python or ours._is_random:
+            return _randomness.draw_seed(self.generator) >> 10  # JSON readers keep 53 bits.
+        return 0
 
     @functools.cached_property
     def _backend(self) -> Backend:
@@ -270,55 +415,54 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[Any]):
         backend = open_backend(
             self._given["device"],
             self._given["input_sharding"],
-            host_local=self._host_local,
-            copy=not isinstance(self.dataset, Dataset | Stream),
+            host_local=self._batching.world_size > 1,
+            copy=self._ours is None,
         )
-        if isinstance(self.dataset, Dataset) and self.dataset._shapes_vary:
+        if isinstance(self._ours, Dataset) and self._ours._shapes_vary:
             backend.shapes.enabled = False
         return backend
 
     @property
-    def _like_torch_persistent(self) -> bool:
-        return self.persistent_workers and isinstance(self._source, SampledSource | IteratedSource)
+    def _backend_in_use(self) -> Backend | None:
+        return None if self._given["device"] is None else self._backend
 
-    @property
-    def _prefetch_given(self) -> bool:
-        return self.prefetch_factor != self._default_prefetch
+    # Resuming.
 
-    def _arguments(self) -> dict[str, Any]:
-        """Arguments that would make this loader again, from any thread."""
-        arguments = {**self._given, "device": self.device, "collate_fn": self.collate_fn}
-        if self._batching.sharded:
-            arguments.update(rank=self._batching.rank, world_size=self._batching.world_size)
-        return arguments
+    def _load(self, source: Source, states: list[State]) -> None:
+        saved, position, parts = source.merge(states), self._position, self._stateful_parts()
+        if self._given["seed"] is not None:
+            require_same({"seed": saved.seed}, {"seed": position.start.seed})
+        source.check(saved)
+        vars(self).pop("_content", None)
+        require_same_content(saved.content, self._content)
+        copies = worker_state.saved_copies(parts, saved.workers, self.num_workers)
+        source.restore(saved)
+        worker_state.restore_original(parts, saved.workers)
+        if self.persistent_workers or parts:
+            self.close()  # What the workers remember belongs to the position that was left.
+        self._idle.states, self._idle.base_seed = copies, saved.workers.get("seed")
+        self._loaded, self._loaded_states = saved, states
+        self._loaded_start = Start(saved.seed, saved.epoch, saved.step, saved.cursor)
+        if saved.progress or position.steps is None:
+            done = saved.progress.get("steps", 0)
+        else:
+            done = source.steps_before(self._loaded_start)
+        position.jump(self._loaded_start, saved.progress.get("pass", 0), done)
 
-    def _first_seed(self, seed: int | None) -> int:
-        if seed is not None:
-            return whole_number("seed", seed)
-        dataset = self.dataset
-        # Ranks must agree without talking, and their generators are often seeded apart.
-        if self._batching.sharded or not isinstance(dataset, Dataset | Stream):
-            return 0
-        if self._batching.shuffle or dataset._runs_python or dataset._is_random:
-            return _randomness.draw_seed(self.generator) >> 10  # JSON readers keep 53 bits.
-        return 0
+    def _shuffle_as_torch(self) -> None:
+        """For a state of release 0.1, which read a `Subset` of our datasets by torch's samplers."""
+        if self.sampler is self._epoch_sampler and not self._batching.sharded:
+            data: Any = self.dataset
+            shuffled = RandomSampler(data, generator=self.generator)
+            self._install_sampler(shuffled if self._batching.shuffle else SequentialSampler(data))
 
-    def _show_sampler(self, sampler: EpochSampler) -> None:
-        vars(self)["sampler"] = sampler  # torch forbids the plain assignment.
-        if isinstance(self.batch_sampler, torch.utils.data.BatchSampler):
-            self.batch_sampler.sampler = sampler
-            # After skip_first_batches, the Transformers Trainer tells only this of the epoch.
-            vars(self.batch_sampler)["set_epoch"] = sampler.set_epoch
+    def _stateful_parts(self) -> list[Any]:
+        return worker_state.stateful_parts(self.dataset)
+
+    @functools.cached_property
+    def _content(self) -> str | None:
+        """Kept for an epoch, since a state may be saved at every step."""
+        return self._position.source.content_digest()
 
 
 _PARAMETERS = frozenset(inspect.signature(DataLoader.__init__).parameters) - {"self"}
-
-
-def _rebuild(
-    kind: type[DataLoader], arguments: dict[str, Any], state: dict[str, Any]
-) -> DataLoader:
-    loader = kind.__new__(kind)
-    with _randomness.borrowed():
-        DataLoader.__init__(loader, **arguments)
-    loader.load_state_dict(state)
-    return loader

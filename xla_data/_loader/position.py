@@ -1,92 +1,134 @@
-"""Where a loader stands among its epochs, as passes begin, advance, finish and are abandoned."""
+"""Where a loader stands: what its state says, and where its next pass begins.
 
-from collections.abc import Iterator
+The two differ after a pass that was left early. The state stands at the next batch, and the next
+pass begins the next epoch.
+"""
+
+import dataclasses
+from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import Sampler
-
 from xla_data._arguments import whole_number
-from xla_data._loader.sources.base import Schedule, Source, Start
-from xla_data._loader.sources.planned import PlannedSource
-from xla_data._loader.state import State
+from xla_data._sources.protocol import Epoch, Source, Start
+
+# More passes of one batch in a row than this are the training loop itself.
+_MOST_PEEKS = 3
+
+
+@dataclass(slots=True)
+class Reading:
+    """How far one iterator has come in its epoch."""
+
+    epoch: Epoch
+    generation: object
+    may_peek: bool
+    """Whether its first batch leaves the next pass where it was."""
+    step: int
+    progress: Any = None
+    open: bool = True
+
+    def here(self) -> Start:
+        start = self.epoch.start
+        return Start(start.seed, start.epoch, self.step, self.epoch.cursor(self.progress))
 
 
 class Position:
-    """A pass starts at the top of the current epoch, or where a loaded state says.
+    """Several iterators may be open at once. The state follows the last to deliver a batch."""
 
-    Several passes may be under way; the position is that of the last to hand over a batch.
-    """
+    def __init__(self, start: Start, steps: int | None) -> None:
+        self.start = start
+        """Of the next epoch to be opened."""
+        self.steps = steps
+        """The loader's `steps`. With it, a pass runs through many epochs."""
+        self.pass_number = 0
+        self.pass_steps = 0
+        """Under `steps`, how many of this pass's were delivered."""
+        self.source: Source
+        self._first_pass_step = 0
+        self._pass_used = False
+        self._latest: Reading | None = None
+        self._peeks = 0
+        # Replaced when the position is set from outside, after which open iterators leave it alone.
+        self._generation = object()
 
-    def __init__(self, seed: int) -> None:
-        self.start = Start(seed, 0)
-        self._leader: Schedule | None = None
-        self._epoch_was_set = False
-        # Replaced whenever the position jumps, after which older passes no longer move it.
-        self.era = object()
+    def here(self) -> Start:
+        """The place after the last batch that was delivered."""
+        if self._latest is not None:
+            return self._latest.here()
+        start = self.start
+        return dataclasses.replace(start, cursor=start.cursor or self.source.idle_cursor())
 
-    def next_start(self) -> Start:
-        leader, start = self._leader, self.start
-        if leader is not None and leader.step > leader.start.step:
-            # `zip` and `islice` can take the last batch and never ask for the end.
-            done = leader.step == leader.steps and not self._epoch_was_set
-            return Start(start.seed, start.epoch + done)
-        return start
+    def begin_pass(self) -> None:
+        latest, start = self._latest, self.start
+        if self._pass_used:
+            self._next_pass()
+        elif latest is not None and latest.open and not latest.step and not start.cursor:
+            # As in `zip(loader, loader)`, which must not pair each batch with itself.
+            self.start = Start(start.seed, latest.epoch.start.epoch + 1)
+        self.pass_steps = self._first_pass_step
 
-    def begin(self, schedule: Schedule) -> object:
-        """Takes note of a pass that was opened at `next_start()`, and gives its era."""
-        if schedule.start.epoch != self.start.epoch:
-            self.era = object()
-        self.start, self._leader, self._epoch_was_set = schedule.start, schedule, False
-        return self.era
+    def begin_epoch(self, epoch: Epoch, *, has_peers: bool) -> Reading:
+        """One rank of several may look at a batch alone, and must stay in step with the rest."""
+        may_peek = has_peers and self._peeks < _MOST_PEEKS
+        self._latest = Reading(epoch, self._generation, may_peek, epoch.start.step)
+        return self._latest
 
-    def advance(self, schedule: Schedule, era: object) -> None:
-        if era is self.era:
-            self._leader = schedule
+    def deliver(self, reading: Reading, step: int, progress: Any) -> None:
+        reading.step, reading.progress = step, progress
+        if reading.generation is not self._generation:
+            return
+        self._latest = reading
+        self.pass_steps += 1
+        if reading.may_peek and step != reading.epoch.steps and self.pass_steps != self.steps:
+            reading.may_peek = False
+            self._peeks += 1
+            return
+        if step > reading.epoch.start.step + 1:
+            self._peeks = 0
+        self._leave(reading)
 
-    def finish(self, era: object) -> None:
-        if era is self.era:
-            self.jump(Start(self.start.seed, self.start.epoch + 1))
+    def finish(self, reading: Reading) -> None:
+        if reading.generation is self._generation:
+            self._leave(reading)
+            self._latest = None
 
-    def jump(self, start: Start) -> None:
-        self.start, self._leader, self.era = start, None, object()
+    def jump(self, start: Start, pass_number: int = 0, pass_steps: int = 0) -> None:
+        self.start, self._latest, self._generation = start, None, object()
+        self.pass_number, self._pass_used, self._peeks = pass_number, False, 0
+        self.pass_steps = self._first_pass_step = pass_steps
 
     def set_epoch(self, epoch: int) -> None:
-        epoch = whole_number("epoch", epoch, 0)
-        self._epoch_was_set = True
-        # Loops set the epoch that they are resuming too, which must not rewind it.
-        if epoch != self.start.epoch:
-            self.jump(Start(self.start.seed, epoch))
+        """Loops set the epoch that they are resuming too, which must not rewind it."""
+        epoch, seed = whole_number("epoch", epoch, 0), self.start.seed
+        if self.steps is None:
+            if epoch != self.start.epoch:
+                self.jump(Start(seed, epoch))
+            elif self._latest is not None and self._latest.epoch.start.epoch != epoch:
+                self.jump(self.start)
+        elif epoch == self.pass_number + 1 and self.pass_steps == self.steps:
+            self._next_pass()
+        elif epoch != self.pass_number or self._pass_used:
+            self.jump(self.source.start_of_pass(seed, epoch, self.steps), epoch)
 
-    def state(self, source: Source) -> State:
-        start, leader = self.start, self._leader
-        if leader is not None:
-            step, cursor = leader.step, leader.cursor()
+    def end_pass(self) -> None:
+        """All `steps` were delivered."""
+        self._pass_used = True
+
+    def _leave(self, reading: Reading) -> None:
+        left = reading.epoch.start
+        if left.epoch >= self.start.epoch:
+            self.start = Start(left.seed, left.epoch + 1)
+        self._pass_used = self.steps is not None
+
+    def _next_pass(self) -> None:
+        if self.source.seeks:
+            start = self.here()
         else:
-            step, cursor = start.step, start.cursor or source.idle_cursor()
-        return State(start.epoch, step, start.seed, source.settings(), cursor)
+            start = Start(self.start.seed, self.start.epoch + (self.start.step > 0))
+        self.jump(start, self.pass_number + 1)
 
-
-class EpochSampler(Sampler[Any]):
-    """Stands as `loader.sampler` where the loader keeps the order, for frameworks to steer."""
-
-    def __init__(self, position: Position, source: Source) -> None:
-        self._position = position
-        self._source = source
-
-    def set_epoch(self, epoch: int) -> None:
-        self._position.set_epoch(epoch)
-
-    def __iter__(self) -> Iterator[int]:
-        """This rank's samples in the coming epoch, padding included."""
-        for rows in self._planned().plan.walk(self._position.next_start().epoch):
-            yield from rows.indices.tolist()
-
-    def __len__(self) -> int:
-        plan = self._planned().plan
-        length = plan.steps * plan.batch_size
-        return (length if plan.pad_last else min(length, plan.order.length)) // plan.world_size
-
-    def _planned(self) -> PlannedSource:
-        if not isinstance(self._source, PlannedSource):
-            raise TypeError("a stream has no indices")
-        return self._source
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy continues with the next batch."""
+        start = self.start if self._latest is None else self._latest.here()
+        moved = {"start": start, "_first_pass_step": self.pass_steps, "_pass_used": False}
+        return {**vars(self), **moved, "_latest": None, "source": None}

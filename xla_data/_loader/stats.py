@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, get_args
 
-from xla_data._loader.task import Outcome
+from xla_data._sources.protocol import Outcome
 from xla_data._timing import RawSpan, Stage
 
 

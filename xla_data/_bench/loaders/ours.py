@@ -10,11 +10,11 @@ import torch.utils.data
 
 from xla_data._bench.loaders.base import Batches, Source, Work
 from xla_data._bench.loaders.stock import TorchSource
+from xla_data._bench.loaders.variant import variant_of
 from xla_data._bench.loaders.wrapped import WrappedSource
 from xla_data._errors import UsageError
 from xla_data._loader.loader import DataLoader
 from xla_data._loader.stats import Handover
-from xla_data._loader.variant import variant_of
 
 _COPIED = ("sampler", "batch_sampler", "drop_last", "worker_init_fn", "pin_memory")
 
@@ -26,7 +26,7 @@ class OurSource(Source):
     def __init__(self, loader: DataLoader, **changes: Any) -> None:
         self._original = loader
         self._loader = variant_of(loader, **changes)
-        self.batches_per_execution = loader._batches_per_execution
+        self.batches_per_execution = loader._given["batches_per_execution"]
 
     def epoch(self) -> Batches:
         handed: list[Handover] = []

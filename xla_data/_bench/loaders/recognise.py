@@ -17,7 +17,7 @@ from xla_data._bench.loaders.stock import TorchSource
 from xla_data._bench.loaders.wrapped import WrappedSource
 from xla_data._errors import UsageError
 from xla_data._loader.loader import DataLoader
-from xla_data._loader.state import is_stateful
+from xla_data._sources.state import is_stateful
 from xla_data._timing import Trace, stage
 from xla_data._torch_compat.parallel_loader import MpDeviceLoader
 

@@ -16,10 +16,9 @@ from torch.utils.data import IterDataPipe, graph_settings
 
 from xla_data import _randomness
 from xla_data._errors import UsageError, XlaDataWarning
-from xla_data._loader.arguments import Batching
-from xla_data._loader.readers.base import Reader
-from xla_data._loader.state import is_stateful
-from xla_data._loader.task import Outcome, Task
+from xla_data._sources.batching import Batching
+from xla_data._sources.protocol import Outcome, Reader, Task
+from xla_data._sources.state import is_stateful
 
 
 class Progress(NamedTuple):
@@ -41,6 +40,8 @@ class Opening(NamedTuple):
 
 
 class IterableReader(Reader):
+    has_position = True
+
     def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], batching: Batching) -> None:
         super().__init__(dataset, collate_fn, batched=batching.size is not None)
         self._batching = batching

@@ -1,21 +1,18 @@
 """The short cut for torch's `TensorDataset`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from xla_data._loader.readers.foreign import ForeignReader, reads_as
-from xla_data._loader.task import Outcome, Task
+from xla_data._ops.foreign import reads_as
 
 
-class TensorReader(ForeignReader):
+class TensorGather:
     """Gives the batches of `default_collate` over a `TensorDataset`, by one gather a tensor."""
 
-    def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any]) -> None:
-        super().__init__(dataset, collate_fn, batched=True)
+    def __init__(self, dataset: Any) -> None:
         self._subsets = []
         while isinstance(dataset, Subset):
             self._subsets.append(np.asarray(dataset.indices))
@@ -35,15 +32,15 @@ class TensorReader(ForeignReader):
             for tensor in dataset.tensors
         )
 
-    def read(self, task: Task, outcome: Outcome) -> None:
-        rows = np.asarray(task.keys)
+    def __call__(self, keys: Any) -> list[torch.Tensor] | None:
+        """None for keys that are not row numbers."""
+        rows = np.asarray(keys)
         for indices in self._subsets:
             if _are_row_numbers(rows):
                 rows = indices[rows]
         if not (_are_row_numbers(rows) and self._columns):
-            return super().read(task, outcome)
-        outcome.samples = len(rows)
-        outcome.batch = [gather(rows) for gather in self._columns]
+            return None
+        return [gather(rows) for gather in self._columns]
 
 
 def _are_row_numbers(keys: np.ndarray) -> bool:

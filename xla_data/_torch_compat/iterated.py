@@ -11,13 +11,20 @@ import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 
 from xla_data import _randomness
-from xla_data._loader.arguments import Batching
-from xla_data._loader.jsonable import from_json, to_json
-from xla_data._loader.readers.base import Reader
-from xla_data._loader.readers.iterable import IterableReader, Opening, Progress
-from xla_data._loader.sources.base import Crew, Schedule, Source, Start, known_length
-from xla_data._loader.task import Outcome, Task
 from xla_data._order.permutation import derive_seed
+from xla_data._sources.batching import Batching
+from xla_data._sources.jsonable import from_json, to_json
+from xla_data._sources.protocol import (
+    Epoch,
+    Outcome,
+    Reader,
+    Source,
+    Start,
+    Task,
+    WorkerLayout,
+    known_length,
+)
+from xla_data._torch_compat.iterable import IterableReader, Opening, Progress
 
 
 class IteratedSource(Source):
@@ -29,8 +36,7 @@ class IteratedSource(Source):
         seeded: bool,
         copies: int,
     ) -> None:
-        self._dataset = dataset
-        self._batching = batching
+        super().__init__(dataset, batching)
         self._generator = generator
         self._seeded = seeded
         self._copies = copies
@@ -38,7 +44,7 @@ class IteratedSource(Source):
     def reader(self, collate_fn: Callable[[Any], Any]) -> Reader:
         return IterableReader(self._dataset, collate_fn, self._batching)
 
-    def open(self, start: Start, crew: Crew) -> Schedule:
+    def open(self, start: Start, workers: WorkerLayout) -> Epoch:
         saved = from_json(start.cursor or {})
         is_pipe = isinstance(self._dataset, IterDataPipe)
         if saved:
@@ -49,12 +55,19 @@ class IteratedSource(Source):
             seeds = seed, seed if is_pipe else None
         else:
             pipe_seed = self._shared_seed() if is_pipe else None
-            fresh = crew.seed is None
-            seeds = _randomness.draw_seed(self._generator) if fresh else crew.seed, pipe_seed
-            if is_pipe and fresh and crew.num_workers:
+            fresh = workers.seed is None
+            seeds = _randomness.draw_seed(self._generator) if fresh else workers.seed, pipe_seed
+            if is_pipe and fresh and workers.num_workers:
                 self._shared_seed()  # torch draws a second one here, and does not use it.
-        progress = [Progress(*entry) for entry in saved.get("workers", [()] * crew.copies)]
-        return _IteratedSchedule(start, *seeds, progress, saved.get("turn", 0), self._seeded)
+        progress = [Progress(*entry) for entry in saved.get("workers", [()] * workers.copies)]
+        epoch = _IteratedEpoch(start, *seeds, progress, saved.get("turn", 0), self._seeded)
+        # Like torch's, a loader without workers calls the dataset's __iter__ within its own.
+        if isinstance(workers.inline_reader, IterableReader):
+            workers.inline_reader.open(epoch.openings.pop(0))
+        return epoch
+
+    def steps(self) -> int:
+        return self._batching.steps(len(self._dataset))
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -71,7 +84,7 @@ class IteratedSource(Source):
         return int(seed)
 
 
-class _IteratedSchedule(Schedule):
+class _IteratedEpoch(Epoch):
     def __init__(
         self,
         start: Start,
@@ -84,8 +97,9 @@ class _IteratedSchedule(Schedule):
         super().__init__(start, base_seed)
         self._pipe_seed = pipe_seed
         self._progress = progress
-        self._turn = turn
-        self._openings = {
+        self._first = tuple(progress), turn
+        self._step = start.step
+        self.openings = {
             worker: Opening(place, derive_seed(base_seed, worker) if seeded else None, pipe_seed)
             for worker, place in enumerate(copy.deepcopy(progress))
         }
@@ -93,33 +107,29 @@ class _IteratedSchedule(Schedule):
         self._active.rotate(-turn)
         self._serial = itertools.count()
 
-    def begin(self, reader: Reader | None) -> None:
-        # Like torch's, a loader without workers calls the dataset's __iter__ within its own.
-        if isinstance(reader, IterableReader):
-            reader.open(self._openings.pop(0))
-
-    def take(self, seconds: float) -> Task:
+    def next_task(self, seconds: float) -> Task:
         if not self._active:
             raise StopIteration
         worker = self._active[0]
         self._active.rotate(-1)
-        start, opening = self.start, self._openings.pop(worker, None)
+        start, opening = self.start, self.openings.pop(worker, None)
         return Task(start.seed, start.epoch, next(self._serial), opening, worker=worker)
 
-    def finished_with(self, task: Task, outcome: Outcome) -> None:
-        if outcome.exhausted and task.worker in self._active:
-            self._active.remove(task.worker or 0)
-
-    def handed(self, task: Task, outcome: Outcome) -> None:
+    def collect(self, task: Task, outcome: Outcome) -> None:
         worker = task.worker or 0
-        self.step += 1
-        self._progress[worker] = outcome.progress
-        self._turn = (worker + 1) % len(self._progress)
+        if outcome.exhausted:
+            if worker in self._active:
+                self._active.remove(worker)
+        elif outcome.error is None:
+            outcome.step = self._step = self._step + 1
+            self._progress[worker] = outcome.progress
+            outcome.progress = tuple(self._progress), (worker + 1) % len(self._progress)
 
-    def cursor(self) -> dict[str, Any]:
+    def cursor(self, progress: Any) -> dict[str, Any]:
+        places, turn = progress or self._first
         return {
             "base_seed": self.base_seed,
             "pipe_seed": self._pipe_seed,
-            "turn": self._turn,
-            "workers": [to_json(list(place)) for place in self._progress],
+            "turn": turn,
+            "workers": [to_json(list(place)) for place in places],
         }

@@ -1,52 +1,49 @@
 """All that a worker does with a task: read, measure, and catch whatever goes wrong."""
 
 import os
-import random
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import collate as torch_collate
-from torch.utils.data._utils import worker as torch_worker
 
 from xla_data._devices.trees import Flat
 from xla_data._errors import WorkerError
 from xla_data._executors.failure import Failure
-from xla_data._loader.readers.base import Reader
-from xla_data._loader.readers.foreign import SeededReader
-from xla_data._loader.readers.iterable import IterableReader
-from xla_data._loader.readers.ours import DatasetReader, GroupReader
-from xla_data._loader.readers.tensors import TensorReader
-from xla_data._loader.task import Outcome, Task
+from xla_data._sources.protocol import Outcome, Reader, Task
 from xla_data._timing import Trace
+from xla_data._torch_compat.worker_setup import set_up_worker
+from xla_data._torch_compat.worker_state import StateReporter
 
-_STATELESS_READERS = (DatasetReader, GroupReader, SeededReader, TensorReader)
 
-
-class Job:
+class BatchWorker:
     """Turns tasks into outcomes and never raises. It pickles if the dataset does."""
 
     name = "DataLoader worker"
 
     def __init__(
-        self, reader: Reader, base_seed: int = 0, init: Callable[[int], None] | None = None
+        self,
+        reader: Reader,
+        base_seed: int,
+        init: Callable[[int], None] | None,
+        reporter: StateReporter | None,
     ) -> None:
         self.reader = reader
         self._base_seed = base_seed
         self.init = init
+        self._reporter = reporter
         self._init_error: BaseException | None = None
         self._number: int | None = None
 
     @property
     def stateless(self) -> bool:
-        return isinstance(self.reader, _STATELESS_READERS) and self.init is None
+        return self.reader.stateless and self.init is None and self._reporter is None
 
     @property
     def restartable(self) -> bool:
-        # An iterable's position dies with its worker, and starting over would repeat samples.
-        return not isinstance(self.reader, IterableReader)
+        # A position dies with its worker, and starting over would repeat samples.
+        return not self.reader.has_position
 
     def failed(self, error: BaseException) -> Outcome:
         return Outcome(error=error)
@@ -57,20 +54,13 @@ class Job:
         Without `pack_errors`, the caller makes an outcome's error fit to leave the process.
         """
         self._number = number if pack_errors else None
-        seed = self._base_seed + number
-        torch.set_num_threads(1)
-        random.seed(seed)
-        torch.manual_seed(seed)
-        np.random.seed(torch_worker._generate_state(self._base_seed, number))
-        torch_worker._worker_info = torch_worker.WorkerInfo(
-            id=number, num_workers=workers, seed=seed, dataset=self.reader.dataset
-        )
-        if torch_collate.default_collate_fn_map[torch.Tensor] is torch_collate.collate_tensor_fn:
-            torch_collate.default_collate_fn_map[torch.Tensor] = _stack
+        set_up_worker(number, workers, self._base_seed, self.reader.dataset)
         try:
             self.reader.enter_worker(number, workers)
             if self.init is not None:
                 self.init(number)
+            if self._reporter is not None:
+                self._reporter.enter_worker(number)
         except Exception as error:
             self._init_error = error
 
@@ -95,6 +85,8 @@ class Job:
             outcome.samples = int(np.count_nonzero(task.mask))
             outcome.batch = (outcome.batch, torch.from_numpy(task.mask.copy()))
         outcome.nbytes = _size_of(outcome.batch)
+        if self._reporter is not None:
+            outcome.worker_state = self._reporter.report(task.step)
 
     def _deliverable(self, error: BaseException) -> BaseException:
         cause = error
@@ -114,13 +106,6 @@ class Job:
         if self._number is None:
             return error
         return Failure.standing_for(error, f"DataLoader worker {self._number}")
-
-
-def _stack(batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
-    """In a worker, `default_collate` would stack into /dev/shm, which is small and slow to map."""
-    if batch[0].is_nested or batch[0].layout != torch.strided:
-        return torch_collate.collate_tensor_fn(batch)  # for its message
-    return torch.stack(batch, 0)
 
 
 def _size_of(batch: Any) -> int:

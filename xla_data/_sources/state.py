@@ -1,31 +1,42 @@
 """The format of `DataLoader.state_dict()`, and the checks that a saved state must pass."""
 
+import contextlib
 import copy
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from xla_data._errors import UsageError
 
-VERSION = 1
+VERSION = 2
 
 _FIELDS = {"epoch": int, "step": int, "seed": int, "settings": Mapping, "cursor": Mapping}
+_OPTIONAL_FIELDS = {"content": str, "workers": Mapping, "progress": Mapping}
+# torch.distributed.checkpoint loads only the keys that a fresh loader's state has, at any depth.
+_AS_TEXT = ("cursor", "workers", "progress")
 
 
 @dataclass(frozen=True)
 class State:
     epoch: int
     step: int
-    """Batches of this epoch that were handed over."""
+    """Batches of this epoch that were delivered."""
     seed: int
     settings: dict[str, Any]
     """What a loader must have in common with this one to take up its position."""
     cursor: dict[str, Any]
     """Whatever else a source without a plan needs to find its place."""
+    content: str | None = None
+    """A digest of the data, where the dataset has one. Version 1 has none of the last three."""
+    workers: dict[str, Any] = field(default_factory=dict)
+    """The states of map-style datasets, and the seed and generators of persistent workers."""
+    progress: dict[str, int] = field(default_factory=dict)
+    """Under `steps`, the number of the "pass" and how many of its "steps" were delivered."""
 
     def to_dict(self) -> dict[str, Any]:
-        return copy.deepcopy({"version": VERSION, **vars(self)})
+        texts = {name: json.dumps(getattr(self, name), separators=(",", ":")) for name in _AS_TEXT}
+        return {"version": VERSION, **vars(self), "settings": copy.deepcopy(self.settings), **texts}
 
     @staticmethod
     def from_dict(saved: Any) -> "State":
@@ -40,11 +51,23 @@ class State:
                 f"This loader state has format version {version}, and this xla_data reads up to "
                 f"version {VERSION}. Upgrade xla_data."
             )
+        saved = dict(saved)
+        for name in _AS_TEXT:
+            if isinstance(saved.get(name), str):
+                with contextlib.suppress(ValueError):
+                    saved[name] = json.loads(saved[name])
         for name, kind in _FIELDS.items():
             value = saved.get(name)
             if not isinstance(value, kind) or (name in ("epoch", "step") and saved[name] < 0):
                 raise damaged(f"its {name!r} is {value!r:.80}")
-        return State(**{name: copy.deepcopy(saved[name]) for name in _FIELDS})
+        present = [name for name in _OPTIONAL_FIELDS if saved.get(name)]
+        for name in present:
+            if not isinstance(saved[name], _OPTIONAL_FIELDS[name]):
+                raise damaged(f"its {name!r} is {saved[name]!r:.80}")
+        counts = [saved["progress"].get(key) for key in ("pass", "steps") if "progress" in present]
+        if not all(isinstance(count, int) and count >= 0 for count in counts):
+            raise damaged(f"its 'progress' is {saved['progress']!r:.80}")
+        return State(**{name: copy.deepcopy(saved[name]) for name in [*_FIELDS, *present]})
 
 
 def is_stateful(thing: Any) -> bool:
@@ -62,6 +85,16 @@ def require_same(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
         raise UsageError(
             f"The state belongs to other data or settings: {'; '.join(found[:6])}. Build the "
             "loader as it was, or leave the state out and call set_epoch() to start afresh."
+        )
+
+
+def require_same_content(saved: str | None, ours: str | None) -> None:
+    if saved is not None and ours is not None and saved != ours:
+        raise UsageError(
+            "The state belongs to other data: the samples are as many as before, but they or "
+            "their order differ, so resuming would repeat some and miss others. Look for an "
+            "unsorted listing, an unseeded split or rewritten files. If each sample still has its "
+            "index, and you only edited some, delete state['content'] to resume."
         )
 
 

@@ -1,35 +1,65 @@
 """Readers for anyone's map-style dataset."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset
+from torch.utils.data import Subset, default_collate
 
 from xla_data import _randomness
 from xla_data._errors import XlaDataWarning
-from xla_data._loader.readers.base import Planned, Reader
-from xla_data._loader.task import Outcome, Task
+from xla_data._ops.dataset import Dataset
+from xla_data._ops.foreign import reads_as
+from xla_data._ops.rng import RngKey, rng_scope
 from xla_data._order.permutation import derive_seed
+from xla_data._sources.planned import DatasetReader
+from xla_data._sources.protocol import Collate, Outcome, Reader, Task, ValidIndices
+from xla_data._torch_compat.tensors import TensorGather
+
+
+def reader_for(
+    dataset: Any, batched: bool, rank: int, collate_fn: Collate, *, seeded: bool
+) -> Reader:
+    if isinstance(dataset, Dataset):
+        return DatasetReader(dataset, collate_fn, batched, rank)
+    if batched and collate_fn is default_collate and TensorGather.suits(dataset):
+        return TensorReader(dataset, collate_fn)
+    return (SeededReader if seeded else ForeignReader)(dataset, collate_fn, batched)
 
 
 class ForeignReader(Reader):
     """For anyone's map-style dataset, read as torch's loader reads it."""
 
     def read(self, task: Task, outcome: Outcome) -> None:
-        keys = task.keys.tolist() if type(task.keys) is Planned else task.keys
+        keys = task.keys.tolist() if type(task.keys) is ValidIndices else task.keys
         outcome.samples = len(keys) if hasattr(keys, "__len__") else 0
         outcome.batch = self._load(task, keys)
 
     def _load(self, task: Task, keys: Any) -> Any:
-        return self._collate(self._fetch(keys))
+        return self._collate(self._fetch(task, keys))
 
-    def _fetch(self, keys: Any) -> Any:
+    def _fetch(self, task: Task, keys: Any) -> Any:
         dataset = self.dataset
-        if self.batched and getattr(dataset, "__getitems__", None):
-            return dataset.__getitems__(keys)
-        return [dataset[key] for key in keys]
+        # It may wrap a dataset of ours, whose random transforms need the seed and the epoch.
+        with rng_scope(RngKey(task.seed, task.epoch)):
+            if self.batched and getattr(dataset, "__getitems__", None):
+                return dataset.__getitems__(keys)
+            return [dataset[key] for key in keys]
+
+
+class TensorReader(ForeignReader):
+    """For torch's `TensorDataset`, which it indexes a batch at a time."""
+
+    stateless = native = True
+
+    def __init__(self, dataset: Any, collate_fn: Collate) -> None:
+        super().__init__(dataset, collate_fn, batched=True)
+        self._gather = TensorGather(dataset)
+
+    def read(self, task: Task, outcome: Outcome) -> None:
+        if (batch := self._gather(task.keys)) is None:
+            return super().read(task, outcome)
+        outcome.samples, outcome.batch = len(task.keys), batch
 
 
 class SeededReader(ForeignReader):
@@ -39,7 +69,9 @@ class SeededReader(ForeignReader):
     sample used. When another turns out to be used, it adds that and reads the batch again.
     """
 
-    def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], batched: bool) -> None:
+    stateless = True
+
+    def __init__(self, dataset: Any, collate_fn: Collate, batched: bool) -> None:
         super().__init__(dataset, collate_fn, batched)
         self._used: set[str] = set()
         self._probed = False
@@ -77,7 +109,7 @@ class SeededReader(ForeignReader):
 
     def _samples(self, task: Task, keys: Any) -> Any:
         if self._probed and not self._used:
-            return self._fetch(keys)
+            return self._fetch(task, keys)
         if self._whole_batches:
             return self._fetch_seeded(task, keys, 0)
         return [self._fetch_seeded(task, [key], row)[0] for row, key in enumerate(keys)]
@@ -88,20 +120,11 @@ class SeededReader(ForeignReader):
         seed = derive_seed(task.seed, task.epoch, task.step, name)
         if self._probed:
             _randomness.reseed(seed, self._used)
-            return self._fetch(keys)
+            return self._fetch(task, keys)
         before = _randomness.save()
         _randomness.reseed(seed)
         seeded = _randomness.save()
-        samples = self._fetch(keys)
+        samples = self._fetch(task, keys)
         self._probed, self._used = True, set(_randomness.used_since(seeded))
         _randomness.restore({name: before[name] for name in before.keys() - self._used})
         return samples
-
-
-def reads_as(dataset: Any, kind: type) -> bool:
-    """Whether it is a `kind` whose way of reading nobody has replaced."""
-    return isinstance(dataset, kind) and all(
-        getattr(type(dataset), name, None) is getattr(kind, name, None)
-        and name not in vars(dataset)
-        for name in ("__getitem__", "__getitems__")
-    )

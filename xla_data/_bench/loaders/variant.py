@@ -6,23 +6,30 @@ from typing import Any
 from xla_data import _randomness
 from xla_data._errors import UsageError
 from xla_data._loader.loader import DataLoader
-from xla_data._loader.sources.iterated import IteratedSource
-from xla_data._loader.staffing import default_workers
-from xla_data._loader.state import is_stateful
+from xla_data._loader.workers import default_workers
+from xla_data._sources.state import is_stateful
 
 
 def variant_of(loader: DataLoader, **overrides: Any) -> DataLoader:
     """An independent loader with some arguments changed, at this position if it can be."""
-    arguments = loader._arguments() | overrides
+    arguments = {**loader._given, "collate_fn": loader.collate_fn, **overrides}
+    if (batching := loader._batching).world_size > 1:
+        arguments.update(rank=batching.rank, world_size=batching.world_size)
+    if arguments["device"] is not None and "device" not in overrides:
+        arguments["device"] = loader._backend.device  # Another thread may find another.
     dataset = loader.dataset
-    if isinstance(loader._source, IteratedSource) and is_stateful(dataset):
+    if is_stateful(dataset):
         arguments["dataset"] = copy.deepcopy(dataset)
     movable = {name: arguments[name] for name in ("sampler", "batch_sampler", "generator")}
     arguments |= copy.deepcopy(movable, {id(dataset): dataset})
     if arguments["device"] is None:
         arguments["input_sharding"] = None
     workers = arguments["num_workers"]
-    if not (default_workers(dataset, arguments["executor"]) if workers is None else workers):
+    if not (
+        default_workers(loader._ours is not None, arguments["executor"])
+        if workers is None
+        else workers
+    ):
         arguments.update(prefetch_factor=None, persistent_workers=False)
         arguments.update(multiprocessing_context=None)
     with _randomness.borrowed():

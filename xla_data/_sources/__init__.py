@@ -1,0 +1,1 @@
+"""What a loader asks of its data, and the sources for our own datasets and streams."""

@@ -1,0 +1,45 @@
+"""Stands as `loader.sampler` where the loader keeps the order itself."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import Sampler
+
+from xla_data._sources.planned import PlannedSource
+
+
+class EpochSampler(Sampler[Any]):
+    """Frameworks set its epoch, and a sampler that replaces the loader's may wrap it."""
+
+    def __init__(self, position: Any) -> None:
+        self.position = position
+        self.source: PlannedSource | None = None
+        self._epochs: Iterator[int] | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        self.position.set_epoch(epoch)
+
+    def count_from(self, epoch: int) -> None:
+        """Makes each iteration the next epoch, for a wrapper that repeats this sampler."""
+        self._epochs = itertools.count(epoch)
+
+    def __iter__(self) -> Iterator[int]:
+        """This rank's samples in the coming epoch, padding included."""
+        start = self.position.start
+        epoch = start.epoch if self._epochs is None else next(self._epochs)
+        for rows in self._planned().plan.walk(epoch):
+            yield from rows.indices.tolist()
+
+    def __len__(self) -> int:
+        plan = self._planned().plan
+        length = plan.steps * plan.batch_size
+        return (length if plan.pad_last else min(length, plan.order.length)) // plan.world_size
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_epochs": None}
+
+    def _planned(self) -> PlannedSource:
+        if self.source is None:
+            raise TypeError("a stream has no indices")
+        return self.source
