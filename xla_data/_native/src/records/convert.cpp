@@ -73,20 +73,20 @@ void widen_floats(const uint8_t* from, size_t count, uint8_t* to) {
 constexpr uint8_t kInt = 0, kUnsigned = 1, kFloat = 2, kBfloat = 4, kBool = 6;
 
 constexpr DType kDTypes[] = {
-    {"bytes", 0, kUnsigned, nullptr},
-    {"int64", 8, kInt, nullptr},
-    {"int32", 4, kInt, narrow_integers<int32_t>},
-    {"int16", 2, kInt, narrow_integers<int16_t>},
-    {"int8", 1, kInt, narrow_integers<int8_t>},
-    {"uint64", 8, kUnsigned, narrow_integers<uint64_t>},
-    {"uint32", 4, kUnsigned, narrow_integers<uint32_t>},
-    {"uint16", 2, kUnsigned, narrow_integers<uint16_t>},
-    {"uint8", 1, kUnsigned, narrow_integers<uint8_t>},
-    {"bool", 1, kBool, narrow_integers<bool>},
-    {"float32", 4, kFloat, nullptr},
-    {"float64", 8, kFloat, widen_floats},
-    {"float16", 2, kFloat, narrow_floats<to_float16, 0x7c00>},
-    {"bfloat16", 2, kBfloat, narrow_floats<to_bfloat16, 0x7f80>},
+    {"bytes", 0, 0, kUnsigned, nullptr},
+    {"int64", 8, 63, kInt, nullptr},
+    {"int32", 4, 31, kInt, narrow_integers<int32_t>},
+    {"int16", 2, 15, kInt, narrow_integers<int16_t>},
+    {"int8", 1, 7, kInt, narrow_integers<int8_t>},
+    {"uint64", 8, 63, kUnsigned, narrow_integers<uint64_t>},
+    {"uint32", 4, 32, kUnsigned, narrow_integers<uint32_t>},
+    {"uint16", 2, 16, kUnsigned, narrow_integers<uint16_t>},
+    {"uint8", 1, 8, kUnsigned, narrow_integers<uint8_t>},
+    {"bool", 1, 1, kBool, narrow_integers<bool>},
+    {"float32", 4, 0, kFloat, nullptr},
+    {"float64", 8, 0, kFloat, widen_floats},
+    {"float16", 2, 0, kFloat, narrow_floats<to_float16, 0x7c00>},
+    {"bfloat16", 2, 0, kBfloat, narrow_floats<to_bfloat16, 0x7f80>},
 };
 
 }  // namespace

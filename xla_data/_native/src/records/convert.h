@@ -8,6 +8,7 @@ namespace xd {
 struct DType {
   std::string_view name;
   size_t size;
+  int digits;  // of an integer, without the sign
   uint8_t dlpack_code;
   // Converts `count` values, failing on one that does not fit. Null for the wire's own types.
   void (*convert)(const uint8_t* from, size_t count, uint8_t* to);

@@ -6,19 +6,7 @@ NameTable::NameTable(const std::vector<Column>& columns, bool is_list)
     : columns_(columns),
       slots_(std::bit_ceil(8 * columns.size() + 2)),
       shift_(64 - std::countr_zero(slots_.size())) {
-  // Of a few multipliers, the one with the fewest collisions: most often, none.
-  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
-  uint64_t best = multiplier_ = kOdd;
-  size_t fewest = fill(is_list);
-  for (int tried = 1; fewest && tried < 32; ++tried) {
-    multiplier_ *= kOdd;
-    if (const size_t collisions = fill(is_list); collisions < fewest) {
-      fewest = collisions;
-      best = multiplier_;
-    }
-  }
-  multiplier_ = best;
-  fill(is_list);
+  choose_multiplier(multiplier_, [&] { return fill(is_list); });
 }
 
 size_t NameTable::fill(bool is_list) {

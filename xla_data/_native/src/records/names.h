@@ -7,6 +7,24 @@
 
 namespace xd {
 
+// Leaves a hash table filled with the best of a few multipliers: most often, one without
+// collisions. `fill` uses the current one, and returns their number.
+template <class Fill>
+void choose_multiplier(uint64_t& multiplier, Fill fill) {
+  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
+  uint64_t best = multiplier = kOdd;
+  size_t fewest = fill();
+  for (int tried = 1; fewest && tried < 32; ++tried) {
+    multiplier *= kOdd;
+    if (const size_t collisions = fill(); collisions < fewest) {
+      fewest = collisions;
+      best = multiplier;
+    }
+  }
+  multiplier = best;
+  fill();
+}
+
 // Writers order a record's features as they please, and a shuffle mixes writers. So a lookup has
 // no branch that depends on which name comes next, unless names collide or pass 16 bytes.
 class NameTable {

@@ -8,7 +8,6 @@ namespace xd {
 namespace {
 
 constexpr size_t kMostReserved = size_t{1} << 28;  // a wrong shape should fail, not allocate
-constexpr size_t kNoRow = ~size_t{0};
 
 // An absent ragged feature or feature list reads as empty, which would hide a spec that looks for
 // it in the wrong half of the record.
@@ -29,44 +28,32 @@ void refuse_if_in_other_map(const Column& column, Span record) {
 class Batch {
  public:
   Batch(const std::vector<Column>& columns, size_t rows)
-      : columns_(columns), rows_(rows), out_(columns.size()), found_(columns.size()) {
+      : columns_(columns),
+        rows_(rows),
+        out_(columns.size()),
+        found_(columns.size()),
+        destinations_(columns.size()) {
     for (size_t i = 0; i < columns.size(); ++i) {
       const Column& column = columns[i];
       if (column.is_list || column.kind == Kind::kBytes) continue;
       const size_t per_row = column.ragged ? column.pad_to.value_or(0) : column.unit;
       const size_t size = rows * std::min(per_row, kMostReserved) * column.dtype->size;
       out_[i].values.reserve(std::min(size, kMostReserved));
-      if (!column.ragged && size < kMostReserved) {
-        found_[i].shortcut = {column, out_[i].values.data()};
+      if (!column.ragged && (size < kMostReserved || column.unit == 1)) {
+        out_[i].values.reserve(size);
+        destinations_[i].rows = out_[i].values.data();
+        found_[i].shortcut = {column, destinations_[i].rows};
       }
     }
   }
 
   // Notes the entries of a Features or FeatureLists message, and stores the simple ones.
-  [[gnu::noinline]] void read_map(Span map, const NameTable& names, size_t row) {
-    Found* const found = found_.data();
+  void read_map(Span map, const NameTable& names, const ScalarTable* scalars, size_t row) {
     for (const uint8_t *at = map.data(), *end = at + map.size(); at != end;) {
-      // The usual entry is short and needs no walk: 0x0a size { 0x0a size { name } 0x12 size {} }
-      // Its first bytes are loaded before `end` is checked, which the Buffer's slack allows.
-      const size_t size = at[1], name_size = at[3];
-      const Span name{at + 4, name_size};
-      if ((load<uint32_t>(at) & 0x00ff80ff) != 0x000a000a || name_size + 4 > size ||
-          size + 2 > static_cast<size_t>(end - at) ||
-          load<uint16_t>(at + 4 + name_size) != ((size - name_size - 4) << 8 | 0x12)) [[unlikely]] {
-        at = read_field({at, end}, names, row);
-        continue;
+      if (scalars && (at = scalars->store({at, end}, destinations_.data(), row, stored_)) == end) {
+        break;
       }
-      const Span entry{at + 2, size};
-      at += size + 2;
-      const size_t index = names.find(name);
-      if (index == NameTable::kNone) continue;
-      Found& column = found[index];
-      if (column.row != row && column.shortcut.store_scalar(entry.subspan(2 + name_size), row)) {
-        column.row = row;
-        ++stored_;
-      } else {
-        note(column, entry, row);
-      }
+      at = read_wanted({at, end}, names, row);
     }
   }
 
@@ -74,7 +61,7 @@ class Batch {
   void finish_row(Span record, bool has_lists, size_t row) {
     if (std::exchange(stored_, 0) == columns_.size()) return;
     for (size_t i = 0; i < columns_.size(); ++i) {
-      if (found_[i].row == row && !found_[i].pending.data()) continue;
+      if (destinations_[i].row == row && !found_[i].pending.data()) continue;
       const Span entry = std::exchange(found_[i].pending, {});
       const Column& column = columns_[i];
       ColumnValues& out = out_[i];
@@ -104,24 +91,45 @@ class Batch {
  private:
   struct Found {
     Shortcut shortcut;
-    size_t row = kNoRow;  // the last in which the column had an entry
-    Span pending;         // that row's last entry, unless the shortcut stored it
+    Span pending;  // the current row's last entry, unless it is stored already
   };
+
+  // Reads the fields of `rest` up to the first that a column wants, and returns its end.
+  const uint8_t* read_wanted(Span rest, const NameTable& names, size_t row) {
+    const uint8_t *at = rest.data(), *end = at + rest.size();
+    while (at != end) {
+      // The usual entry is short and needs no walk: 0x0a size { 0x0a size { name } 0x12 size {} }
+      // Its first bytes are loaded before `end` is checked, which the Buffer's slack allows.
+      const size_t size = at[1], name_size = at[3];
+      if ((load<uint32_t>(at) & 0x00ff80ff) != 0x000a000a || name_size + 4 > size ||
+          size + 2 > static_cast<size_t>(end - at) ||
+          load<uint16_t>(at + 4 + name_size) != ((size - name_size - 4) << 8 | 0x12)) [[unlikely]] {
+        return read_field({at, end}, names, row);
+      }
+      const Span entry{at + 2, size};
+      at += size + 2;
+      if (const size_t index = names.find(entry.subspan(2, name_size)); index != NameTable::kNone) {
+        note(index, entry, row);
+        break;
+      }
+    }
+    return at;
+  }
 
   // Reads the first field of `rest`, however it is spelled, and returns its end.
   [[gnu::noinline]] const uint8_t* read_field(Span rest, const NameTable& names, size_t row) {
     const Field field = Fields(rest).next();
     if (field.is_message(1)) {
       const size_t index = names.find(name_of(field.bytes));
-      if (index != NameTable::kNone) note(found_[index], field.bytes, row);
+      if (index != NameTable::kNone) note(index, field.bytes, row);
     }
     return field.bytes.data() + field.bytes.size();
   }
 
   // By protobuf's rules, an entry replaces any earlier one of its name.
-  [[gnu::noinline]] void note(Found& column, Span entry, size_t row) {
-    if (column.row == row && !column.pending.data()) --stored_;
-    column.row = row;
+  [[gnu::noinline]] void note(size_t index, Span entry, size_t row) {
+    Found& column = found_[index];
+    if (std::exchange(destinations_[index].row, row) == row && !column.pending.data()) --stored_;
     const bool stored = column.shortcut.store_list(entry, row, scratch_);
     column.pending = stored ? Span{} : entry;
     stored_ += stored;
@@ -138,6 +146,7 @@ class Batch {
   size_t rows_;
   std::vector<ColumnValues> out_;
   std::vector<Found> found_;
+  std::vector<Destination> destinations_;
   size_t stored_ = 0;  // columns of the current row that shortcuts hold
   Feature feature_;
   Buffer scratch_;
@@ -146,7 +155,10 @@ class Batch {
 }  // namespace
 
 Parser::Parser(std::vector<Column> columns)
-    : columns_(std::move(columns)), features_(columns_, false), feature_lists_(columns_, true) {}
+    : columns_(std::move(columns)),
+      features_(columns_, false),
+      feature_lists_(columns_, true),
+      scalars_(columns_) {}
 
 std::vector<ColumnValues> Parser::parse(const Selection& selection) const {
   Batch batch(columns_, selection.size());
@@ -157,7 +169,7 @@ std::vector<ColumnValues> Parser::parse(const Selection& selection) const {
     each_map(record, [&](Span map, bool is_list) {
       has_lists |= is_list;
       const NameTable& names = is_list ? feature_lists_ : features_;
-      if (!names.empty()) batch.read_map(map, names, row);
+      if (!names.empty()) batch.read_map(map, names, is_list ? nullptr : &scalars_, row);
     });
     batch.finish_row(record, has_lists, row);
   });

@@ -3,6 +3,7 @@
 
 #include "column.h"
 #include "names.h"
+#include "scalars.h"
 #include "selection.h"
 
 namespace xd {
@@ -20,6 +21,7 @@ class Parser {
  private:
   std::vector<Column> columns_;
   NameTable features_, feature_lists_;
+  ScalarTable scalars_;
 };
 
 }  // namespace xd

@@ -7,8 +7,7 @@ namespace xd {
 
 inline constexpr uint64_t kContinuationBits = 0x8080808080808080;
 
-// Joins the low seven bits of each of a word's bytes. PEXT would, but it is microcoded and slow
-// on the AMD processors before Zen 3 that many TPU hosts have.
+// Joins the low seven bits of each of a word's bytes.
 inline uint64_t join_septets(uint64_t word) {
   word = (word & 0x007f007f007f007f) | ((word & 0x7f007f007f007f00) >> 1);
   word = (word & 0x00003fff00003fff) | ((word & 0x3fff00003fff0000) >> 2);
