@@ -27,7 +27,7 @@ from xla_data._formats.datasets import (
 )
 from xla_data._formats.tfds import from_tfds
 from xla_data._formats.tfrecord.dataset import TFRecordDataset
-from xla_data._formats.tfrecord.features import Bytes, Float, Int64, Sequence
+from xla_data._formats.tfrecord.features import Bytes, Float, Int64, Ragged, Sequence
 from xla_data._formats.tfrecord.reader import read_records
 from xla_data._formats.tfrecord.stream import TFRecordStream
 from xla_data._formats.tfrecord.writer import TFRecordWriter
@@ -61,6 +61,7 @@ __all__ = [
     "MpDeviceLoader",
     "ParallelLoader",
     "ParquetDataset",
+    "Ragged",
     "RecordFormat",
     "RecordIndex",
     "RowError",

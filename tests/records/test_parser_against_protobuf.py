@@ -1,7 +1,9 @@
+import contextlib
 import random
 
 import numpy as np
 import pytest
+import torch
 from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -164,3 +166,30 @@ def test_nesting_is_read_up_to_the_limit_and_refused_beyond():
     for depth in (_core.MAX_NESTING + 1, 1_000_000):
         with pytest.raises(_core.RecordError, match="too_deep"):
             parse(None, nested(depth))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "uint32", "int16", "uint8", "int8", "bool"])
+def test_a_scalar_is_exact_up_to_the_limit_of_its_dtype_and_refused_beyond(dtype):
+    most = 1 if dtype == "bool" else np.iinfo(dtype).max
+    numbers = [n for bits in range(64) for n in (2**bits - 1, 2**bits) if n <= most]
+    for name in ("n" * size for size in (1, 3, 12, 13, 20, 46, 53, 54, 130)):
+        features = {name: xd.Int64(dtype=getattr(torch, dtype))}
+        records = [wire.example(**{name: [number]}) for number in numbers]
+        assert parse(features, *records) == [{name: number} for number in numbers]
+        if dtype != "int64":
+            with pytest.raises(_core.RecordError, match="overflows"):
+                parse(features, wire.example(**{name: [most + 1]}))
+
+
+def test_a_damaged_scalar_is_never_read_as_another_value(protobuf):
+    features = {"a": xd.Int64(), "a/name/that/spans/both/halves": xd.Int64(), "b": xd.Float()}
+    sound = wire.example(**dict(zip(features, [[300], [2**40], [0.5]], strict=True)))
+    parser, read = Parser(features), 0
+    for bit in range(8 * len(sound)):
+        record = bytearray(sound)
+        record[bit // 8] ^= 1 << bit % 8
+        with contextlib.suppress(_core.RecordError):
+            batch = plain(parser.batch(_core.Selection.of_payloads([bytes(record)])))
+            assert batch == expected_sample(protobuf(bytes(record)))
+            read += 1
+    assert read >= 32 + 7 * 8

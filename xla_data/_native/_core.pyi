@@ -3,7 +3,7 @@
 A framed record is 8 bytes of length, 4 of its CRC, the payload, and 4 of the payload's CRC.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -102,10 +102,15 @@ class Files:
 class Parser:
     def __init__(self, columns: Sequence[Any]) -> None:
         """Takes `columns.Column` values."""
-    def parse(self, selection: Selection, export_dense: bool = False) -> list[Any]:
-        """For each column: its values, their count in each row or step, and each row's steps.
+    def parse(self, selection: Selection) -> list[Any]:
+        """For each column: its values, their count in each row or step, and each row's steps."""
+    def batch(
+        self, selection: Selection, names: list[str], finishers: list[Callable[[Any], Any]]
+    ) -> dict[str, Any]:
+        """Under each name, its finisher's result for what `parse` gives of that column.
 
-        With `export_dense`, a column that has a `dense_shape` is a DLPack capsule instead.
+        One that has a `dense_shape` comes as a DLPack capsule instead, or if it is `flat` as two:
+        the values and the offsets.
         """
 
 def decode(selection: Selection) -> list[tuple[dict[str, _Values], dict[str, list[_Values]]]]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from xla_data._ops.ragged import RaggedRows, joined_rows
 from xla_data._timing import stage
 
 
@@ -41,4 +42,6 @@ def _column(rows: list[Any]) -> Any:
         return type(first)(*fields) if hasattr(first, "_fields") else fields
     if isinstance(first, int | float | np.number | np.bool_):
         return default_collate(rows)
+    if all(isinstance(row, RaggedRows) for row in rows):
+        return joined_rows(rows)
     return rows

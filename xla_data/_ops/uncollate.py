@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from xla_data._ops.ragged import RaggedRows, one_row
+
 Path = tuple[Any, ...]
 """The keys and positions that lead to a value inside a sample."""
 
-_CONTAINERS = (torch.Tensor, np.ndarray, Mapping, list, tuple)
+_CONTAINERS = (torch.Tensor, np.ndarray, RaggedRows, Mapping, list, tuple)
 
 
 class RowCountError(Exception):
@@ -31,6 +33,10 @@ def uncollate(batch: Any, count: int, is_tuple: Callable[[Path], bool]) -> list[
             if len(value) != count:
                 raise RowCountError(len(value))
             return list(value)
+        if isinstance(value, RaggedRows):
+            if len(rows := value.unbind()) != count:
+                raise RowCountError(len(rows))
+            return [one_row(row, value.pad_to) for row in rows]
         if isinstance(value, list) and len(value) == count:
             may_be_fields = all(is_batch_of(item, count) for item in value)
             if not (may_be_fields and is_tuple(path)):
@@ -48,6 +54,8 @@ def row_counts(value: Any, count: int) -> Iterator[int]:
     """The length of each column in what should be a batch of `count`."""
     if isinstance(value, torch.Tensor | np.ndarray) and value.ndim:
         yield value.shape[0]
+    elif isinstance(value, RaggedRows):
+        yield len(value.offsets) - 1
     elif isinstance(value, list) and not (value and isinstance(value[0], _CONTAINERS)):
         yield len(value)
     elif isinstance(value, list) and len(value) == count:

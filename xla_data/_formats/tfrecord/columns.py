@@ -1,14 +1,17 @@
 """Between a feature spec and the core: describes a column to it, and shapes what it returns."""
 
+import dataclasses
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from xla_data._errors import UsageError
-from xla_data._formats.tfrecord.features import Bytes, Feature, Float, Int64, Sequence
+from xla_data._formats.tfrecord.features import Bytes, Feature, Float, Int64, Ragged, Sequence
 from xla_data._native import _core
+from xla_data._ops.ragged import RaggedRows, one_row
 
 _SPELLED = {"int": Int64((None,)), "float": Float((None,)), "byte": Bytes()}
 
@@ -19,13 +22,18 @@ Parsed = tuple[Any, Any, Any]
 class Column:
     """One requested feature. The core reads the attributes that `__init__` sets."""
 
-    def __init__(self, name: str, spec: Feature | Sequence | str) -> None:
+    def __init__(self, name: str, spec: Feature | Sequence | Ragged | str) -> None:
         if not isinstance(name, str):
             raise UsageError(f"a feature's name must be a str, not {name!r}.")
         # The `tfrecord` package's spelling gives no shape: a missing feature is an error, as it
         # is there, and rows stack when they can, as they do under torch's collation.
         self.required = isinstance(spec, str)
         spec = _SPELLED.get(spec, spec) if isinstance(spec, str) else spec
+        self.flat = isinstance(spec, Ragged)
+        self.flat_pad_to = None
+        if isinstance(spec, Ragged):
+            self.flat_pad_to = spec.pad_to
+            spec = dataclasses.replace(spec.feature, shape=(None, *spec.feature._inner))
         if not isinstance(spec, Feature | Sequence):
             raise UsageError(
                 f"feature {name!r} is {spec!r}. Describe it with Int64(), Float(), Bytes() or "
@@ -51,7 +59,8 @@ class Column:
         elif feature.default is not None:
             self.fallback = [self._encoded(feature.default)] * feature._unit
         varies = self.is_list or (self.ragged and not self.pad_to)
-        self.dense_shape = None if varies or self._torch_dtype is None else self._shape
+        exported = self.flat or not (varies or self._torch_dtype is None)
+        self.dense_shape = self._shape if exported else None
         # torch stacks ragged rows if it can, and transposes lists.
         self.collates_like_torch = not varies and (self._torch_dtype is not None or not self._shape)
         # NumPy has no bfloat16, so those values travel as integers of the same size.
@@ -63,16 +72,20 @@ class Column:
         tensor = torch.tensor([value], dtype=self._torch_dtype, device="cpu")
         return tensor.view(torch.uint8).numpy().tobytes()
 
-    def batch(self, parsed: Parsed) -> Any:
-        """A tensor with a leading batch dimension where rows have one shape, else a list."""
+    def batch(self, parsed: Any) -> Any:
+        """For a column that is not one tensor: a list, unless its rows turn out to stack."""
+        if self.flat:
+            values, offsets = map(from_dlpack, parsed)
+            return RaggedRows(values, offsets, self.flat_pad_to)
         return self._finished(self._rows(parsed, stack=True))
 
     def samples(self, parsed: Parsed) -> list[Any]:
         rows = self._rows(parsed, stack=False)
         # Cut in NumPy: a view cut in torch would pickle with the whole batch's storage.
-        return self._finished(
+        rows = self._finished(
             [rows[row, ...] for row in range(len(rows))] if _is_array(rows) else rows
         )
+        return [one_row(row, self.flat_pad_to) for row in rows] if self.flat else rows
 
     def _rows(self, parsed: Parsed, stack: bool) -> Any:
         values, lengths, steps = parsed

@@ -212,5 +212,28 @@ class Sequence(_Spec):
             raise UsageError("a padded Sequence of ragged steps needs pad_to on its feature too.")
 
 
-Features = Mapping[str, Feature | Sequence | str]
+@dataclass(frozen=True, repr=False)
+class Ragged(_Spec):
+    """Any number of `feature`s in each record, which a batch holds as `values` and `offsets`.
+
+    `pad_to` fixes the length of a whole batch's `values`, as XLA needs, by adding zeros after the
+    last row. A batch that has more is an error. An absent feature has no values, or its `default`.
+    """
+
+    feature: Int64 | Float
+    _: KW_ONLY
+    pad_to: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.feature, Int64 | Float) or self.feature.pad_to is not None:
+            raise UsageError(
+                f"Ragged takes an Int64 or Float that has no pad_to of its own, not "
+                f"{self.feature!r}. Write, for example, Ragged(Int64(), pad_to=65536)."
+            )
+        object.__setattr__(self, "pad_to", _checked_pad_to(self.pad_to, False))
+        if self.feature._unit * (self.pad_to or 1) > _MOST_VALUES:
+            raise UsageError(f"{self!r} asks for more than {_MOST_VALUES:,} values. Lower pad_to.")
+
+
+Features = Mapping[str, Feature | Sequence | Ragged | str]
 """By name. The strings are the `tfrecord` package's: "int", "float" and "byte"."""

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.dlpack import from_dlpack
 
 from xla_data._errors import UsageError, nearest_name
 from xla_data._formats.tfrecord.columns import Column
@@ -41,8 +40,10 @@ class Parser:
         self._names_in_data = names_in_data
         self._names_checked = not self._columns
         self._native = _core.Parser(self._columns)
+        self._names = [column.name for column in self._columns]
+        # The public `from_dlpack` adds checks that take half as long again, under the GIL.
         self._finishers = [
-            (column.name, column.batch if column.dense_shape is None else from_dlpack)
+            column.batch if column.dense_shape is None or column.flat else torch._C._from_dlpack
             for column in self._columns
         ]
 
@@ -66,8 +67,7 @@ class Parser:
     def batch(self, selection: _core.Selection) -> dict[str, Any]:
         if not self._names_checked:
             self.check_names(selection)
-        parsed = zip(self._finishers, self._native.parse(selection, True), strict=True)
-        return {name: finish(values) for (name, finish), values in parsed}
+        return self._native.batch(selection, self._names, self._finishers)
 
     def samples(self, selection: _core.Selection) -> list[dict[str, Any]]:
         if self.features is None:

@@ -13,10 +13,10 @@ namespace {
 // A pooled block holds a power of two and then the slack, since batches often are one exactly.
 constexpr size_t kSmallestPooled = size_t{1} << 16;
 constexpr size_t kMostPooledBytes = size_t{1} << 28;
-constexpr size_t kHugePage = size_t{1} << 21;
+constexpr size_t kPage = 4096, kHugePage = size_t{1} << 21;
 
 // Idle blocks, by the logarithm of their size. There is no lock, so a fork finds none held.
-std::atomic<void*> idle[64][32];
+std::atomic<void*> idle[64][256];
 std::atomic<size_t> idle_bytes;
 
 void* take_idle(int log) {
@@ -39,14 +39,23 @@ void ask_for_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t si
 #endif
 }
 
-void* take(size_t size) {
-  if (size >= kSmallestPooled) {
-    if (void* block = take_idle(std::countr_zero(size))) return block;
-  }
-  void* block = std::aligned_alloc(64, size + kSlack);
-  if (!block) throw std::bad_alloc();
+uint8_t* allocate(size_t alignment, size_t size) {
+  void* block;
+  if (posix_memalign(&block, alignment, size)) throw std::bad_alloc();
   ask_for_huge_pages(block, size);
-  return block;
+  return static_cast<uint8_t*>(block);
+}
+
+void free_large(void* block) {
+  std::free(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(block) & -kPage));
+}
+
+void* take(size_t size) {
+  if (size < kSmallestPooled) return allocate(64, size + kSlack);
+  if (void* block = take_idle(std::countr_zero(size))) return block;
+  // Columns that all started at one place in a page would compete for the same cache sets.
+  static std::atomic<size_t> count;
+  return allocate(kPage, kPage + size + kSlack) + count++ * 64 % kPage;
 }
 
 // Blocks that an earlier dataset left must not keep out the ones in use now.
@@ -55,13 +64,14 @@ void make_room(int log) {
     while (other != log && idle_bytes > kMostPooledBytes) {
       void* block = take_idle(other);
       if (!block) break;
-      std::free(block);
+      free_large(block);
     }
   }
 }
 
 void give_back(void* block, size_t size) {
-  if (size >= kSmallestPooled && size <= kMostPooledBytes) {
+  if (size < kSmallestPooled) return std::free(block);
+  if (size <= kMostPooledBytes) {
     const int log = std::countr_zero(size);
     idle_bytes += size;
     make_room(log);
@@ -73,7 +83,7 @@ void give_back(void* block, size_t size) {
     }
     idle_bytes -= size;
   }
-  std::free(block);
+  free_large(block);
 }
 
 }  // namespace

@@ -27,6 +27,8 @@ Column column_of(nb::handle spec) {
       .truncate = nb::cast<bool>(spec.attr("truncate")),
       .padding = string_of(spec.attr("padding")),
       .fallback = {},
+      .flat = nb::cast<bool>(spec.attr("flat")),
+      .flat_pad_to = nb::cast<std::optional<uint32_t>>(spec.attr("flat_pad_to")),
       .dense_shape = nb::cast<std::optional<std::vector<int64_t>>>(spec.attr("dense_shape")),
   };
   if (const nb::object values = spec.attr("fallback"); !values.is_none()) {
@@ -36,22 +38,61 @@ Column column_of(nb::handle spec) {
   return column;
 }
 
-nb::list parse(const Parser& parser, const Selection& selection, bool export_dense) {
+nb::object to_arrays(const Column& column, ColumnValues& out) {
+  return nb::make_tuple(
+      column.kind == Kind::kBytes ? to_bytes_list(out) : to_array<uint8_t>(std::move(out.values)),
+      column.ragged && !column.pad_to ? to_array<int64_t>(std::move(out.lengths)) : nb::none(),
+      column.is_list ? to_array<int64_t>(std::move(out.steps)) : nb::none());
+}
+
+nb::list parse(const Parser& parser, const Selection& selection) {
   auto parsed = without_gil([&] { return parser.parse(selection); });
   nb::list result;
   for (size_t i = 0; i < parsed.size(); ++i) {
-    const Column& column = parser.columns()[i];
-    ColumnValues& out = parsed[i];
-    if (export_dense && column.dense_shape) {
-      std::vector<int64_t> shape(1 + column.dense_shape->size(), std::ssize(selection));
-      std::ranges::copy(*column.dense_shape, shape.begin() + 1);
-      result.append(Exported::capsule(std::move(out.values), *column.dtype, std::move(shape)));
-      continue;
+    result.append(to_arrays(parser.columns()[i], parsed[i]));
+  }
+  return result;
+}
+
+struct Tensors {
+  std::unique_ptr<Exported> values, offsets;
+};
+
+Tensors to_tensors(const Column& column, ColumnValues& out, size_t rows) {
+  if (!column.dense_shape) return {};
+  Tensors tensors;
+  if (column.flat) {
+    flatten(column, out);
+    tensors.offsets = std::make_unique<Exported>(std::move(out.lengths), dtype_named("int64"),
+                                                 rows + 1, std::span<const int64_t>());
+    rows = out.values.size() / (column.unit * column.dtype->size);
+  }
+  tensors.values =
+      std::make_unique<Exported>(std::move(out.values), *column.dtype, rows, *column.dense_shape);
+  return tensors;
+}
+
+nb::dict batch(const Parser& parser, const Selection& selection, nb::list names,
+               nb::list finishers) {
+  const std::vector<Column>& columns = parser.columns();
+  if (names.size() != columns.size() || finishers.size() != columns.size()) {
+    throw nb::value_error("each column needs a name and a finisher");
+  }
+  std::vector<ColumnValues> parsed;
+  std::vector<Tensors> tensors;
+  without_gil([&] {
+    parsed = parser.parse(selection);
+    tensors.reserve(columns.size());
+    for (size_t i = 0; i < columns.size(); ++i) {
+      tensors.push_back(to_tensors(columns[i], parsed[i], selection.size()));
     }
-    result.append(nb::make_tuple(
-        column.kind == Kind::kBytes ? to_bytes_list(out) : to_array<uint8_t>(std::move(out.values)),
-        column.ragged && !column.pad_to ? to_array<int64_t>(std::move(out.lengths)) : nb::none(),
-        column.is_list ? to_array<int64_t>(std::move(out.steps)) : nb::none()));
+  });
+  nb::dict result;
+  for (size_t i = 0; i < columns.size(); ++i) {
+    auto& [values, offsets] = tensors[i];
+    nb::object made = values ? Exported::capsule(std::move(values)) : to_arrays(columns[i], parsed[i]);
+    if (offsets) made = nb::make_tuple(made, Exported::capsule(std::move(offsets)));
+    result[names[i]] = finishers[i](made);
   }
   return result;
 }
@@ -113,7 +154,8 @@ void bind_parsing(nb::module_& module) {
              for (nb::handle spec : specs) columns.push_back(column_of(spec));
              new (self) Parser(std::move(columns));
            })
-      .def("parse", parse, nb::arg("selection"), nb::arg("export_dense") = false);
+      .def("parse", parse)
+      .def("batch", batch);
   module.def("decode", decode_all);
   module.def("survey", survey_all);
 }

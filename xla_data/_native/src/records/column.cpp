@@ -99,4 +99,25 @@ void append_feature(const Column& column, const Feature& feature, ColumnValues& 
   }
 }
 
+void flatten(const Column& column, ColumnValues& out) {
+  const size_t rows = out.lengths.size() / 8, unit_bytes = column.unit * column.dtype->size;
+  const size_t total = out.values.size() / unit_bytes, room = column.flat_pad_to.value_or(total);
+  out.lengths.extend(8);
+  for (size_t row = 0, offset = 0; row <= rows; ++row) {
+    if (offset > room) {
+      throw Failure{"schema",
+                    "feature '" + column.name + "' " + has(total) +
+                        " in this record's batch, but pad_to leaves room for " +
+                        std::to_string(room) + ". Raise pad_to, or lower the batch size",
+                    row - 1};
+    }
+    uint8_t* const at = out.lengths.data() + 8 * row;
+    const size_t length = row < rows ? load<size_t>(at) : 0;
+    store(at, offset);
+    offset += column.unit == 1 ? length : length / column.unit;
+  }
+  const size_t padding = (room - total) * unit_bytes;
+  std::memset(out.values.extend(padding), 0, padding);
+}
+
 }  // namespace xd

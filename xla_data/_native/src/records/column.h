@@ -22,7 +22,9 @@ struct Column {
   // Values as the output holds them, one string each.
   std::string padding;
   std::optional<std::vector<std::string>> fallback;
-  // Of one row, if a batch is a tensor of the values as they lie.
+  bool flat = false;                  // a ragged column that a batch holds as values and offsets
+  std::optional<size_t> flat_pad_to;  // in units, for the whole batch
+  // Of one unit or padded row, if a batch is a tensor of the values as they lie.
   std::optional<std::vector<int64_t>> dense_shape;
 };
 
@@ -36,5 +38,8 @@ struct ColumnValues {
 // Adds one row, or one step of a feature list. `scratch` is working space.
 void append_feature(const Column& column, const Feature& feature, ColumnValues& out,
                     Buffer& scratch);
+
+// For a flat column: replaces the lengths by offsets, in units, and pads the values.
+void flatten(const Column& column, ColumnValues& out);
 
 }  // namespace xd

@@ -143,7 +143,9 @@ template <class Kernel>
     if (to.row == row) break;
     const auto word = load<uint64_t>(at + kFramingBytes + name_size);
     to.row = row;
-    xd::store(to.rows + row * pattern.row_bytes, Kernel::extract(word, pattern.number_bits));
+    uint8_t* const place = to.rows + row * pattern.row_bytes;
+    __builtin_prefetch(place + kSlack, 1);  // the hardware follows only a few columns
+    xd::store(place, Kernel::extract(word, pattern.number_bits));
   }
   stored += count;
   return at;
