@@ -101,6 +101,16 @@ def test_every_kind_of_image_matches_torchvision(photo, kind):
     assert random.shape == (3, 20, 30)
 
 
+def test_a_batch_of_every_kind_has_the_pixels_of_images_cropped_one_by_one(photo):
+    images, crop = [make(photo) for make in KINDS.values()] * 2, RandomResizedCrop((90, 120), key=0)
+    # Only `bytes` take the core's path for a whole batch.
+    batched, singly = (
+        next(iter(xd.DataLoader(xd.as_dataset(rows).map(crop, random=True), 32, seed=0)))[0]
+        for rows in ([(data,) for data in images], [(bytearray(data),) for data in images])
+    )
+    assert torch.equal(batched, singly)
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_palette_with_transparency_gives_no_warning(photo):
     plain, clear = (encoded(photo.convert("P"), "PNG", transparency=t) for t in (None, b"\0\x80"))
@@ -177,6 +187,7 @@ def test_batches_run_on_threads_and_equal_the_samples(tmp_path, jpegs):
     loader = xd.DataLoader(dataset, batch_size=6, seed=0, num_workers=2)
     (first,), (second,) = loader, loader
     assert loader.stats()["executor"] == "thread"
+    dataset.set_epoch(0)
     assert torch.equal(first["image"], torch.stack([dataset[i]["image"] for i in range(6)]))
     assert first["label"].tolist() == list(range(6))
     assert not torch.equal(first["image"], second["image"])

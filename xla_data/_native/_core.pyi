@@ -156,6 +156,19 @@ def scan(
 def find_header(data: Buffer, start: int = 0) -> int:
     """The first offset from `start` on that holds a sound header, or -1: a way past damage."""
 
+class RandomCrop:
+    """The settings of `RandomResizedCrop`. Each image takes 23 uniform numbers."""
+
+    def __init__(self, scale: Sequence[float], ratio: Sequence[float], flip: bool) -> None: ...
+    def box(
+        self, height: int, width: int, uniforms: Sequence[float]
+    ) -> tuple[int, int, int, int, bool]:
+        """Its top, left, height, width, and whether to mirror it."""
+    def render(
+        self, images: tuple[Any, ...], uniforms: NDArray[np.float64], most_pixels: int, out: _Bytes
+    ) -> list[int]:
+        """Crops the plain JPEGs among `images` into `out`, and returns the other rows."""
+
 def decode_jpeg_part(
     file: Buffer, top: int, left: int, bottom: int, right: int
 ) -> tuple[_Bytes, int, int, int] | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+from numpy.typing import NDArray
 
 from xla_data._errors import UsageError
 from xla_data._ops.collate import collate
@@ -35,12 +36,12 @@ class Rows:
     def rng(self, row: int) -> np.random.Generator:
         return self._generator(int(self.keys[row]))
 
-    def uniforms(self, count: int) -> list[list[float]]:
+    def uniforms(self, count: int) -> NDArray[np.float64]:
         """`count` numbers in [0, 1) for each row, keyed like `rng` at a tenth of its cost."""
         prefix = f"{self.rng_key.seed},{self.rng_key.epoch},{self.depth},"
         hashes = [hashlib.shake_128(f"{prefix}{key}".encode()) for key in self.keys.tolist()]
         words = np.frombuffer(b"".join(each.digest(4 * count) for each in hashes), "<u4")
-        return (words.reshape(len(hashes), count) / 2**32).tolist()
+        return words.reshape(len(hashes), count) / 2**32
 
     def batch_rng(self) -> np.random.Generator:
         if len(self.keys) == 1:

@@ -14,7 +14,7 @@ from xla_data._errors import CorruptRecordError, SchemaError, UsageError
 from xla_data._native import _core
 from xla_data._ops.transform import NativeTransform, Rows
 from xla_data._timing import stage
-from xla_data.vision._decode import NotAnImageError, Picture, open_picture
+from xla_data.vision._decode import NotAnImageError, Picture, most_pixels, open_picture
 from xla_data.vision._jpeg import BadImageError
 from xla_data.vision._resample import Box, render
 
@@ -56,37 +56,43 @@ class _Crop(NativeTransform):
 
     def _map_samples(self, rows: Rows) -> list[Any]:
         samples = rows.samples()
+        crops = self._render_rows([self._image(sample) for sample in samples], rows)
         # Each has a storage of its own: saving or sharing a view would carry the whole batch.
-        outs = [np.empty((3, *self._size), np.uint8) for _ in samples]
-        self._render_rows([self._image(sample) for sample in samples], rows, outs)
         return [
-            self._replaced(sample, torch.from_numpy(out))
-            for sample, out in zip(samples, outs, strict=True)
+            self._replaced(sample, torch.from_numpy(crop.copy()))
+            for sample, crop in zip(samples, crops, strict=True)
         ]
 
     def _map_batch(self, rows: Rows) -> Any:
         batch = rows.batch()
-        shape = (len(rows.keys), 3, *self._size)
-        out = _core.empty(math.prod(shape)).reshape(shape)
         images = self._image(batch)
         if isinstance(images, Mapping):  # Hugging Face's image structs, collated.
-            images = [
-                dict(zip(images, row, strict=True)) for row in zip(*images.values(), strict=True)
-            ]
-        self._render_rows(images, rows, list(out))
-        return self._replaced(batch, torch.from_numpy(out))
+            fields = zip(*images.values(), strict=True)
+            images = [dict(zip(images, row, strict=True)) for row in fields]
+        return self._replaced(batch, torch.from_numpy(self._render_rows(images, rows)))
 
-    def _render_rows(self, images: Sequence[Any], rows: Rows, outs: list[np.ndarray]) -> None:
+    def _render_rows(self, images: Sequence[Any], rows: Rows) -> np.ndarray:
+        shape = (len(rows.keys), 3, *self._size)
+        out = _core.empty(math.prod(shape)).reshape(shape)
         with stage("transform"):
+            uniforms = rows.uniforms(_UNIFORMS) if self._needs_rng else np.empty((len(out), 0))
+            remaining = self._render_natively(images, uniforms, out)
             # All the Python comes first: between two decodes it would run from cold caches.
             jobs: deque[tuple[Picture, Box]] = deque()
             try:
-                for row, uniforms in enumerate(rows.uniforms(_UNIFORMS)):
-                    jobs.append(self._plan(images[row], uniforms))
-                for row in range(len(outs)):
-                    render(*jobs.popleft(), outs[row])  # Pillow's pictures keep their pixels.
+                for row in remaining:
+                    jobs.append(self._plan(images[row], uniforms[row].tolist()))
+                for row in remaining:
+                    render(*jobs.popleft(), out[row])  # Pillow's pictures keep their pixels.
             except (BadImageError, NotAnImageError) as problem:
                 raise self._explained(problem, rows.name(row)) from problem.__cause__
+        return out
+
+    def _render_natively(
+        self, images: Sequence[Any], uniforms: np.ndarray, out: np.ndarray
+    ) -> Sequence[int]:
+        """Does what it can in one call of the core, and returns the remaining rows."""
+        return range(len(out))
 
     def _plan(self, image: Any, uniforms: list[float]) -> tuple[Picture, Box]:
         picture = open_picture(image, self._decodes_quickly)
@@ -150,19 +156,17 @@ class RandomResizedCrop(_Crop):
         return "RandomResizedCrop", self._scale, self._ratio, self._flip
 
     def _box(self, height: int, width: int, uniforms: list[float]) -> Box:
-        mirror, down, across, *tries = uniforms
-        flip = self._flip and mirror < 0.5
-        (least, most), (narrowest, widest) = self._scale, self._ratio
-        for for_area, for_ratio in zip(tries[::2], tries[1::2], strict=True):
-            area = height * width * (least + for_area * (most - least))
-            ratio = narrowest * (widest / narrowest) ** for_ratio
-            rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
-            if 0 < rows <= height and 0 < columns <= width:
-                top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
-                return Box(top, left, rows, columns, flip)
-        rows = max(1, min(height, round(width / narrowest)))
-        columns = max(1, min(width, round(height * widest)))
-        return Box((height - rows) // 2, (width - columns) // 2, rows, columns, flip)
+        return Box(*self._native().box(height, width, uniforms))
+
+    def _render_natively(
+        self, images: Sequence[Any], uniforms: np.ndarray, out: np.ndarray
+    ) -> Sequence[int]:
+        if not isinstance(images, list | tuple) or len(images) != len(out):
+            return range(len(out))
+        return self._native().render(tuple(images), uniforms, most_pixels(), out)
+
+    def _native(self) -> _core.RandomCrop:
+        return _core.RandomCrop(self._scale, self._ratio, bool(self._flip))
 
 
 class CenterCrop(_Crop):

@@ -1,6 +1,7 @@
 """Opens whatever a sample holds as its image, and checks the size before decoding any of it."""
 
 import io
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -122,9 +123,13 @@ def _pillow_errors(data: bytes = b"") -> Iterator[None]:
         raise BadImageError(f"is damaged or cut short ({error})") from error
 
 
-def _check_size(height: int, width: int) -> None:
+def most_pixels() -> int:
     limit = Image.MAX_IMAGE_PIXELS
-    if limit is not None and height * width > limit:
+    return sys.maxsize if limit is None else int(min(limit, sys.maxsize))
+
+
+def _check_size(height: int, width: int) -> None:
+    if height * width > (limit := most_pixels()):
         raise BadImageError(
             f"is too large ({width}x{height} pixels; PIL.Image.MAX_IMAGE_PIXELS allows {limit:,})"
         )

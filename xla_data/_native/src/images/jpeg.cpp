@@ -194,6 +194,10 @@ __attribute__((target("avx2,bmi,bmi2"))) std::optional<JpegPart> decode_scan_avx
 std::optional<JpegPart> decode_jpeg_part(Span file, Area wanted) {
   JpegHeader header;
   if (!header.read(file)) return {};
+  return decode_jpeg_part(header, wanted);
+}
+
+std::optional<JpegPart> decode_jpeg_part(const JpegHeader& header, Area wanted) {
   wanted.bottom = std::min(wanted.bottom, header.height);
   wanted.right = std::min(wanted.right, header.width);
   if (wanted.top >= wanted.bottom || wanted.left >= wanted.right) return {};

@@ -12,6 +12,8 @@
 
 namespace xd {
 
+struct JpegHeader;
+
 struct Area {
   size_t top, left, bottom, right;
 };
@@ -23,5 +25,6 @@ struct JpegPart {
 
 // At least the wanted area. Colour of half the resolution is repeated, not interpolated.
 std::optional<JpegPart> decode_jpeg_part(Span file, Area wanted);
+std::optional<JpegPart> decode_jpeg_part(const JpegHeader& header, Area wanted);
 
 }  // namespace xd
