@@ -2,6 +2,7 @@ import gc
 import gzip
 import json
 import os
+import re
 import zlib
 from contextlib import contextmanager
 
@@ -246,3 +247,21 @@ sys.exit(0)
     assert "Traceback" not in result.stderr
     assert sorted(os.listdir(tmp_path)) == ["child", "log"]
     assert (tmp_path / "log").read_text() == "buffered"
+
+
+def test_a_writer_left_open_in_a_pool_fails_the_main_process(tmp_path):
+    code = """
+import multiprocessing, os, sys, xla_data as xd
+os.chdir(sys.argv[1])
+
+def work(name):
+    xd.TFRecordWriter(name).write(b"lost")
+
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    pool.map(work, ["lost", "again"])
+    pool.apply(exec, ["import xla_data; xla_data.TFRecordWriter('again').close()"])
+"""
+    result = run_python("-c", code, tmp_path, check=False, env={"TMPDIR": str(tmp_path)})
+    assert result.returncode == 1
+    assert re.findall(r"xla_data: \S+/(\w+) was not written", result.stderr) == ["lost"]
+    assert [path.name for path in tmp_path.iterdir() if path.is_file()] == ["again"]

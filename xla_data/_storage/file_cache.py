@@ -156,9 +156,7 @@ class FileCache:
 
     def _capacity(self) -> int:
         """The bytes that it may hold now, given its limit and its disk."""
-        folder = next(
-            each for each in (self._path, *Path(self._path).parents) if os.path.exists(each)
-        )
+        folder = next(filter(os.path.exists, [Path(self._path), *Path(self._path).parents]))
         with self._disk():
             return Disk.of(str(folder)).capacity(
                 self._limit, read_ledger(self._path).get("used", 0)

@@ -79,7 +79,7 @@ def list_together(
     for url in urls:
         if not url.startswith(("/", "http")) and "::" not in url and url.count("/") > 2:
             names[url.rpartition("/")[0]].append(basename(url))
-    listed = {}
+    listed: dict[str, StoredFile] = {}
     for folder, inside in names.items():
         if len(inside) > LOOKUPS_AT_ONCE:
             prefix = os.path.commonprefix(inside)  # noqa: RUF071

@@ -1,11 +1,15 @@
 """Makes a program exit with status 1 if it lost a file by never closing its writer."""
 
 import atexit
+import contextlib
 import ctypes
+import hashlib
+import json
 import multiprocessing
 import multiprocessing.util
 import os
 import sys
+import tempfile
 import warnings
 import weakref
 from collections.abc import Callable
@@ -41,14 +45,35 @@ def _collected(key: object) -> None:
 
 def report_lost(url: str, cause: str) -> None:
     """For a failure that has no caller to be raised in."""
-    _lost[url] = cause
+    _record(url, cause)
     _hook_worker_exit()
     warnings.warn(f"{url} was not written: {cause}", XlaDataWarning, stacklevel=1)
 
 
 def report_written(url: str) -> None:
     """A later writer makes up for one that was lost."""
+    _record(url, None)
+
+
+def _record(url: str, cause: str | None) -> None:
+    _remember(url, cause)
+    with contextlib.suppress(OSError):
+        if (cause and multiprocessing.parent_process()) or os.path.exists(_journal()):
+            with open(_journal(), "a") as journal:
+                print(json.dumps([url, cause]), file=journal)
+
+
+def _remember(url: str, cause: str | None) -> None:
     _lost.pop(url, None)
+    if cause:
+        _lost[url] = cause
+
+
+def _journal() -> str:
+    """Where workers tell the main process of losses, since a pool ignores their exit status."""
+    # A process hands its random key down to its workers.
+    family = hashlib.sha256(b"unclosed" + multiprocessing.current_process().authkey).hexdigest()
+    return os.path.join(tempfile.gettempdir(), f"xla_data-unclosed-{family[:32]}")
 
 
 def has_crashed() -> bool:
@@ -59,7 +84,7 @@ def has_crashed() -> bool:
 def _settle_losses() -> bool:
     for url, discard in list(_open.values()):
         discard()
-        _lost[url] = _NEVER_CLOSED
+        _record(url, _NEVER_CLOSED)
     for url, cause in _lost.items():
         print(printable(f"xla_data: {url} was not written: {cause}"), file=sys.stderr, flush=True)
     return bool(_lost)
@@ -80,6 +105,11 @@ def _fail_worker() -> None:
 
 @atexit.register
 def _fail_at_exit() -> None:
+    if multiprocessing.parent_process() is None:
+        with contextlib.suppress(OSError, ValueError), open(_journal()) as journal:
+            os.unlink(journal.name)
+            for line in journal:
+                _remember(*json.loads(line))
     if _settle_losses() and not has_crashed():
         # Python ignores what an exit handler raises, and `os._exit` here would lose the buffers of
         # the program's other files. So the C library calls _exit(1) once Python has shut down.

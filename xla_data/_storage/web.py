@@ -150,7 +150,8 @@ class HubBackend(FsspecBackend):
         def check_version(reply: BaseHTTPResponse) -> None:
             # The Hub names the contents by their hash, before it redirects to where they are.
             tag = reply.headers.get("X-Linked-Etag")
-            tag = tag or ("X-Repo-Commit" in reply.headers and reply.headers.get("ETag"))
+            if tag is None and "X-Repo-Commit" in reply.headers:
+                tag = reply.headers.get("ETag")
             digest = re.fullmatch(r'(?:W/)?"?([0-9a-f]+)"?', tag or "")
             known = (file.sha256 or "", file.version.removeprefix("blob_id="))
             if digest and digest[1] not in known and len(digest[1]) in map(len, known):
