@@ -31,7 +31,8 @@ def test_every_run_holds_the_weights_and_every_sample_is_seen(parts, seed):
     mixed = xd.mix(sources(*sizes), weights, seed=seed)
     seen = pairs(xd.DataLoader(mixed, 256, num_workers=0))
     shuffled = pairs(xd.DataLoader(mixed, 256, shuffle=True, seed=seed, num_workers=0))
-    assert Counter(shuffled) == Counter(seen)
+    assert set(shuffled) == set(seen)
+    assert sorted(Counter(shuffled).values()) == sorted(Counter(seen).values())
     assert [source for source, _ in shuffled] == [source for source, _ in seen]
     counts = Counter(seen)
     assert counts[seen[-1]] == 1  # It ends with the last sample that was still unseen.

@@ -118,23 +118,23 @@ def test_lengths_are_measured_once_and_again_after_a_change_or_damage(tmp_path):
     assert reads_to_pack(write(tmp_path / "a", [3, 5, 4])) == 3
 
 
-def test_a_document_that_changed_unnoticed_is_an_error_not_a_loss(tmp_path):
+def test_a_document_that_changed_unnoticed_is_an_error_not_a_loss(monkeypatch):
     class Lines:
         def __len__(self):
             return 1
 
         def __getitem__(self, index):
-            return {"input_ids": json.loads((tmp_path / "text").read_text())}
+            return {"input_ids": json.loads(os.environ["TOKENS"])}
 
-    (tmp_path / "text").write_text("[1, 2]")
+    monkeypatch.setenv("TOKENS", "[1, 2]")
     xd.pack(Lines(), 4)
-    (tmp_path / "text").write_text("[1, 2, 3]")
+    monkeypatch.setenv("TOKENS", "[1, 2, 3]")
     with pytest.raises(xd.XlaDataError, match=r"3 tokens, but had 2.*delete .*\.lengths"):
         xd.pack(Lines(), 4)[0]
 
 
 def test_an_index_that_cannot_be_stored_is_only_a_warning():
-    with pytest.warns(XlaDataWarning, match="Cannot store"):
+    with pytest.warns(XlaDataWarning, match="cannot be stored"):
         assert len(xd.pack(documents([3]), 4, index_dir=f"{os.devnull}/index")) == 1
 
 

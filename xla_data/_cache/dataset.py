@@ -1,6 +1,7 @@
 """`CachedDataset`: reads what is stored, and computes and stores the rest."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from xla_data._fingerprint.digest import fingerprint
 from xla_data._native import _core
 from xla_data._ops.dataset import Dataset, Lookahead, RngKey, Upcoming
 from xla_data._ops.error_context import describe
-from xla_data._ops.nesting import joined
+from xla_data._ops.lookahead import joined
 from xla_data._ops.rng import NO_EPOCH
 from xla_data._order.order import Indices, Order, OrderRequest
 from xla_data._storage.file_cache import FileCache
@@ -239,6 +240,7 @@ class CachedDataset(Dataset):
         )
 
     def _order(self, request: OrderRequest) -> Order | None:
+        request = replace(request, indices="each once")
         return self._store.order(request, None if self._source is None else self._source.dataset)
 
     def _shard_counts(self) -> Indices:

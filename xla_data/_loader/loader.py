@@ -207,7 +207,8 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
             settings = self._choose_workers(self._source().reader(self.collate_fn))
             workers = settings.count or 0
             self._stats.describe(settings.kind, workers, workers * settings.prefetch_factor)
-        return self._stats.summary()
+        sources = self._source().mixture_stats(self._position.here())
+        return self._stats.summary() | ({} if sources is None else {"sources": sources})
 
     def log_stats(self, writer: Any, *, every: int = 100) -> None:
         """Calls `writer.add_scalar`, as on TensorBoard's `SummaryWriter`, every so many batches.

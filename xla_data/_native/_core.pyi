@@ -182,6 +182,15 @@ def resize(
 ) -> None:
     """Fills the three planes of `out` with a box of RGB `pixels`, bilinear and antialiased."""
 
+def fill_rows(sizes: _Int64s, length: int) -> tuple[_Int64s, _Int64s]:
+    """Deals pieces to rows of `length`: their numbers in row order, and where each row starts."""
+
+def positions(segment_ids: _Int64s) -> _Int64s:
+    """For rows of segment ids, each token's place in its segment, flat. It is 0 on padding."""
+
+def join_lists(lists: list[object]) -> NDArray[np.int32] | None:
+    """Lists of ints, end to end. None if they hold anything else, or do not fit int32."""
+
 def crc32c(data: Buffer, value: int = 0) -> int: ...
 def simd_levels() -> list[str]:
     """The code paths that this CPU can run, from "portable" to the best."""

@@ -15,5 +15,5 @@ def concat(datasets: Sequence[Any]) -> Dataset:
         raise UsageError(f"concat() needs a list of datasets, not {datasets!r:.80}.")
     sources = [as_dataset(each) for each in datasets]
     for number, source in enumerate(sources):
-        source._refuse_if_bucketed(f"datasets[{number}]", "concat")
+        source._require_any_order(f"datasets[{number}]", "concat")
     return ConcatenatedDataset(sources)

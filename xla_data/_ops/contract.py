@@ -87,6 +87,12 @@ class BaseDataset(ABC):
         parent = self._aligned_parent()
         return parent is not None and parent._shapes_vary
 
+    @property
+    def _is_scheduled(self) -> bool:
+        """Whether the samples depend on how many were drawn before, as under a `mix` schedule."""
+        parent = self._aligned_parent()
+        return parent is not None and parent._is_scheduled
+
     def _user_objects(self) -> list[Any]:
         """The users' functions and datasets that reading runs. Workers hold copies of them."""
         return [each for parent in self._parents() for each in parent._user_objects()]

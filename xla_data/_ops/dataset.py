@@ -113,7 +113,7 @@ class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
 
     def select(self, indices: range | slice | Sequence[int] | Indices) -> "Dataset":
         """The samples at `indices`, in that order. They may repeat, or count from the end."""
-        self._refuse_if_bucketed("The dataset", "select")
+        self._require_any_order("The dataset", "select")
         return SelectedDataset(self, index_map_of(indices, len(self)))
 
     def split(self, fractions: Sequence[float], *, seed: int = 0) -> list["Dataset"]:
@@ -121,7 +121,7 @@ class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
 
         They depend on the length, `fractions` and `seed` alone, so every host gets the same.
         """
-        self._refuse_if_bucketed("The dataset", "split")
+        self._require_any_order("The dataset", "split")
         sizes, seed = part_sizes(fractions, len(self)), whole_number("seed", seed)
         return [SelectedDataset(self, RandomPart(sizes, seed, n)) for n in range(len(sizes))]
 
@@ -147,18 +147,23 @@ class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
         """
         if not callable(fn):
             raise UsageError(f"filter() needs a function, not {fn!r:.80}.")
-        self._refuse_if_bucketed("The dataset", "filter")
+        self._require_any_order("The dataset", "filter")
         one_of("executor", executor, EXECUTORS)
         workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         store = IndexStore(Storage(storage_options), index_dir, "filters")
         kept = kept_indices(Predicate(self, fn, batched), store, executor, workers)
         return SelectedDataset(self, Listed(kept))
 
-    def _refuse_if_bucketed(self, name: str, operation: str) -> None:
+    def _require_any_order(self, name: str, operation: str) -> None:
         if self._shapes_vary:
             raise UsageError(
                 f"{name} is bucketed, and after {operation}() a batch would hold several lengths. "
                 f"Apply bucket() after {operation}()."
+            )
+        if self._is_scheduled:
+            raise UsageError(
+                f"{name} is a mixture with a schedule, which {operation}() would not follow. "
+                f"Apply {operation}() to each source, before mix()."
             )
 
     def _key_for(self, indices: Indices) -> RngKey:

@@ -38,6 +38,8 @@ def _merged(parts: Parts, order: Indices) -> Any:
             key: _merged([(rows, _column(v, key, len(rows))) for rows, v in parts], order)
             for key in keys
         }
+    if all(value is False for value in values):  # a flag of the whole batch, such as `use_cache`
+        return False
     as_rows = all(_has_rows(value, len(rows)) for rows, value in parts)
     if as_rows and all(
         isinstance(value, torch.Tensor)

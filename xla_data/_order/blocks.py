@@ -10,12 +10,12 @@ It depends on the layout and the loader's arguments alone, never on a cache or a
 """
 
 import zlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from xla_data._errors import UsageError
-from xla_data._order.edges import edges_of, run_at
+from xla_data._order.edges import edges_of, even_parts, run_at
 from xla_data._order.layout import BlockLayout
 from xla_data._order.order import HOLE, Indices, OrderRequest
 from xla_data._order.tracks import Tracks
@@ -30,16 +30,12 @@ _WINDOW_BYTES = 4 << 30
 _MOST_LANES = 256
 
 
-class Lanes(NamedTuple):
-    """Maps the positions of an epoch of `total` samples to lanes."""
+class Lanes:
+    """Maps the positions of an epoch to lanes, whose lengths differ by one at most."""
 
-    count: int
-    total: int
-    request: OrderRequest
-
-    @property
-    def lengths(self) -> Indices:
-        return np.diff(self.total * np.arange(self.count + 1) // self.count)
+    def __init__(self, lengths: Indices, request: OrderRequest) -> None:
+        self.lengths, self.count, self.total = lengths, len(lengths), int(lengths.sum())
+        self.request = request
 
     @property
     def positions(self) -> int:
@@ -67,9 +63,8 @@ class Lanes(NamedTuple):
 class BlockOrder:
     def __init__(self, layout: BlockLayout, request: OrderRequest) -> None:
         self._settings = block_settings(layout, request)
-        self.lanes = Lanes(self._settings["lanes"], len(layout), request)
-        self._lengths = self.lanes.lengths
-        self._tracks = Tracks(layout, self._lengths, self._settings["window"], request.seed)
+        self.lanes = Lanes(even_parts(len(layout), self._settings["lanes"]), request)
+        self._tracks = Tracks(layout, self.lanes.lengths, self._settings["window"], request.seed)
 
     @property
     def length(self) -> int:
@@ -80,7 +75,7 @@ class BlockOrder:
 
     def take(self, epoch: int, positions: Indices) -> Indices:
         lanes, offsets = self.lanes.locate(positions)
-        real = offsets < self._lengths[lanes]
+        real = offsets < self.lanes.lengths[lanes]
         if real.all():
             return self._tracks.take(epoch, lanes, offsets)
         indices = np.full(len(positions), HOLE, np.int64)

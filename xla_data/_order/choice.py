@@ -18,6 +18,6 @@ def choose_order(
     """
     if request.shuffle and request.saved and request.saved.get("kind") == released.LANES:
         return released.lanes(shard_counts(), request)
-    return (
-        BlockOrder(layout, request) if layout is not None and uses_blocks(request, layout) else None
-    )
+    if layout is not None and uses_blocks(request, layout):
+        return BlockOrder(layout, request)
+    return None

@@ -13,6 +13,11 @@ def edges_of(sizes: NDArray[np.integer]) -> Indices:
     return edges
 
 
+def even_parts(total: int, count: int) -> Indices:
+    """The sizes of `count` runs that make up `total`, within one of each other."""
+    return np.diff(total * np.arange(count + 1) // count)
+
+
 def run_at(edges: Indices, places: Indices) -> Indices:
     """The run that holds each place. Empty runs hold none."""
     return np.searchsorted(edges, places, side="right") - 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from xla_data._order.edges import edges_of, run_at
+from xla_data._order.edges import edges_of, even_parts, run_at
 from xla_data._order.order import Indices
 
 # A window of a twelfth of so many blocks still gives each of eight hosts about a hundred.
@@ -96,5 +96,4 @@ def concatenate(
 def _free_layout(length: int) -> BlockLayout:
     """Small blocks that cost nothing to hold, for samples that are at hand."""
     count = min(max(length, 1), _WANTED_BLOCKS)
-    counts = np.diff(length * np.arange(count + 1) // count)
-    return BlockLayout(counts, np.zeros(count, np.int64), local=True)
+    return BlockLayout(even_parts(length, count), np.zeros(count, np.int64), local=True)

@@ -1,7 +1,8 @@
 """The seam between a loader and a dataset that knows a better order than a plain shuffle."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,11 @@ Indices = NDArray[np.int64]
 
 HOLE = -1
 """Stands where an order has no sample for a position. The loader pads and masks that row."""
+
+PLAIN_SHUFFLE = {"kind": "shuffled"}
+"""The settings of the loader's own shuffle, which a dataset asks for by giving no order."""
+
+_CHUNK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -26,11 +32,12 @@ class OrderRequest:
     """The `settings()` of a state that is being restored, to be followed where possible."""
     resumed_at: tuple[int, int] = (0, 0)
     """The epoch and step of that state."""
-    aliases: bool = False
-    """Whether `take` may give indices beyond the length, which only the same dataset can read.
+    indices: Literal["each once", "repeats", "aliases"] = "each once"
+    """What the caller can take from `take`. A mixture needs more than each index once to give its
+    partial pass to other samples in each epoch.
 
-    A mixture names the samples of its partial passes so. Whoever looks indices up in a table of
-    its own turns this off.
+    "repeats" lets an index stand in for another. "aliases" also allows indices beyond the length,
+    which only the dataset itself can read, so a caller with a table of its own must not pass it on.
     """
     whole_shards: bool = False
     """For a caller that lays its own samples out by shard, and so gains nothing from slices."""
@@ -48,3 +55,9 @@ class Order(Protocol):
 
     def settings(self) -> dict[str, Any]:
         """The JSON-safe choices, under a "kind", that a resumed run must repeat."""
+
+
+def take_all(order: Order, epoch: int) -> Iterator[Indices]:
+    """A whole epoch, in parts that keep an order's temporary arrays small."""
+    for start in range(0, order.length, _CHUNK):
+        yield order.take(epoch, np.arange(start, min(start + _CHUNK, order.length)))

@@ -3,14 +3,16 @@
 Saved loader states rely on these exact layouts.
 """
 
-from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xla_data._order.edges import edges_of
+from xla_data._native import _core
+from xla_data._order.edges import edges_of, run_at
+from xla_data._order.layout import BlockLayout
 from xla_data._order.order import Indices
 
 Lengths = NDArray[np.uint32]
@@ -19,7 +21,6 @@ Lengths = NDArray[np.uint32]
 _LEAST_ROWS_PER_POOL = 256
 # Enough to choose from, and few enough that taking one out of a sorted list is quick.
 _PIECES_PER_POOL = 8192
-_PAIRS_TO_TRY = 24
 
 
 class Pieces(NamedTuple):
@@ -31,11 +32,21 @@ class Pieces(NamedTuple):
     starts: Indices
     sizes: Indices
 
+    def gaps(self, length: int) -> Indices:
+        """The padding after each piece: what is left of its row, if it is the last there."""
+        last = np.flatnonzero(np.diff(self.rows, append=-1))
+        gaps = np.zeros_like(self.sizes)
+        gaps[last] = length - np.diff(np.cumsum(self.sizes)[last], prepend=0)
+        return gaps
 
-class Layout(Protocol):
+
+class RowTable(Protocol):
     @property
     def group_rows(self) -> Indices:
         """Rows in each run of rows that reads the same shard, or the same few small shards."""
+
+    def layout(self, documents: BlockLayout) -> BlockLayout:
+        """The blocks of the rows, given those of the documents."""
 
     def pieces(self, rows: Indices) -> Pieces: ...
 
@@ -59,6 +70,13 @@ class Concatenation:
         starts -= self.edges[documents]
         return Pieces(row[kept], documents[kept], starts[kept], sizes[kept])
 
+    def layout(self, documents: BlockLayout) -> BlockLayout:
+        if documents.stored is not None:
+            firsts = np.arange(0, self.edges[-1], self.length)
+            return documents.select(run_at(self.edges, firsts))
+        rows_before = -(-self.edges[edges_of(documents.counts)] // self.length)
+        return replace(documents, counts=np.diff(rows_before))
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -71,6 +89,8 @@ class Packing:
     parts: NDArray[np.unsignedinteger]
     """Which `length` tokens of its document each piece is."""
     group_rows: Indices
+    group_edges: Indices
+    """Each group's first document, and then the count of all."""
 
     def pieces(self, rows: Indices) -> Pieces:
         first = self.row_edges[rows]
@@ -79,6 +99,14 @@ class Packing:
         starts = self.parts[pieces].astype(np.int64) * self.length
         sizes = np.minimum(self.lengths[documents] - starts, self.length)
         return Pieces(row, documents, starts, sizes)
+
+    def layout(self, documents: BlockLayout) -> BlockLayout:
+        """A row may join any documents of its group, so each group is one block."""
+        bytes_before = np.interp(
+            self.group_edges, edges_of(documents.counts), edges_of(documents.sizes)
+        )
+        sizes = np.diff(bytes_before).astype(np.int64)
+        return BlockLayout(self.group_rows, sizes, local=documents.local)
 
 
 def concatenate(lengths: Lengths, length: int, shard_counts: Indices) -> Concatenation:
@@ -91,9 +119,10 @@ def pack_whole(lengths: Lengths, length: int, shard_counts: Indices, truncate: b
     """Cuts a document only where it is longer than a row. No row spans two groups of shards."""
     kept = np.minimum(lengths, length) if truncate else lengths
     document_type = np.min_scalar_type(len(kept))
-    part_type = np.min_scalar_type(int(kept.max()) // length)
+    part_type = np.min_scalar_type(int(kept.max(initial=0)) // length)
     all_documents, all_parts, row_sizes = [], [], []
-    for first, stop in _groups(kept, length, shard_counts):
+    group_edges = _group_edges(kept, length, shard_counts)
+    for first, stop in pairwise(group_edges):
         tokens = kept[first:stop].astype(np.int64)
         documents, parts = _runs(np.zeros_like(tokens), -(-tokens // length))
         rows = _assign_rows(np.minimum(tokens[documents] - parts * length, length), length)
@@ -108,11 +137,12 @@ def pack_whole(lengths: Lengths, length: int, shard_counts: Indices, truncate: b
         documents=np.concatenate(all_documents),
         parts=np.concatenate(all_parts),
         group_rows=np.array([len(sizes) for sizes in row_sizes], np.int64),
+        group_edges=np.array(group_edges),
     )
 
 
-def _groups(lengths: Lengths, length: int, shard_counts: Indices) -> list[tuple[int, int]]:
-    """Ranges of documents: one shard each, or as many as it takes to fill a pool."""
+def _group_edges(lengths: Lengths, length: int, shard_counts: Indices) -> list[int]:
+    """Cuts the documents into groups: one shard each, or as many as it takes to fill a pool."""
     shard_edges = edges_of(shard_counts)
     tokens_before = edges_of(lengths)[shard_edges].tolist()
     least, total = _LEAST_ROWS_PER_POOL * length, tokens_before[-1]
@@ -121,7 +151,7 @@ def _groups(lengths: Lengths, length: int, shard_counts: Indices) -> list[tuple[
         if tokens - at_last_cut >= least and total - tokens >= least:
             cuts.append(edge)
             at_last_cut = tokens
-    return list(zip(cuts, [*cuts[1:], len(lengths)], strict=True))
+    return [*cuts, len(lengths)]
 
 
 def _assign_rows(sizes: Indices, length: int) -> Indices:
@@ -133,46 +163,11 @@ def _assign_rows(sizes: Indices, length: int) -> Indices:
     for pool in range(pools if len(short) else 0):
         # Dealt in turn, so that each pool sees every length even if the data is sorted by it.
         members = short[pool::pools]
-        order, row_starts = _fill_rows(sizes[members], length)
+        order, row_starts = _core.fill_rows(sizes[members], length)
         members = members[order]
         first_pieces = np.minimum.reduceat(members, row_starts)
         leaders[members] = np.repeat(first_pieces, np.diff(row_starts, append=len(members)))
     return (np.cumsum(leaders == np.arange(len(sizes))) - 1)[leaders]
-
-
-def _fill_rows(sizes: Indices, length: int) -> tuple[Indices, Indices]:
-    """First-fit decreasing, a row at a time: the pieces in row order, and where each row starts."""
-    # One integer holds a piece's size above its number, so one sorted list serves for both.
-    shift = len(sizes).bit_length()
-    waiting: list[int] = np.sort(sizes << shift | np.arange(len(sizes))).tolist()
-    tolerated = length // 256
-    placed: list[int] = []
-    row_starts = []
-    while waiting:
-        row_starts.append(len(placed))
-        placed.append(waiting.pop())
-        room = length - (placed[-1] >> shift)
-        while fitting := bisect_left(waiting, room + 1 << shift):
-            choice = fitting - 1
-            gap = room - (waiting[choice] >> shift)
-            if tolerated < gap < waiting[0] >> shift:
-                choice = _first_of_best_pair(waiting, shift, room, gap, choice)
-            placed.append(waiting.pop(choice))
-            room -= placed[-1] >> shift
-    return np.array(placed) & (1 << shift) - 1, np.array(row_starts)
-
-
-def _first_of_best_pair(waiting: list[int], shift: int, room: int, gap: int, choice: int) -> int:
-    """Where the largest piece would leave a gap that nothing fits, two smaller ones may not."""
-    candidates = bisect_left(waiting, room - (waiting[0] >> shift) + 1 << shift)
-    for first in range(candidates - 1, -1, -(candidates // _PAIRS_TO_TRY + 1)):
-        rest = room - (waiting[first] >> shift)
-        second = bisect_left(waiting, rest + 1 << shift) - 1
-        if second != first and (left := rest - (waiting[second] >> shift)) < gap:
-            gap, choice = left, first
-            if not gap:
-                break
-    return choice
 
 
 def _runs(firsts: Indices, counts: Indices) -> tuple[Indices, Indices]:

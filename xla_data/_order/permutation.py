@@ -47,6 +47,12 @@ def permute(positions: Indices, length: int, *key: int) -> Indices:
     return cells.reshape(positions.shape)
 
 
+def spread_evenly(count: int) -> Indices:
+    """A permutation of `range(count)` of which every run is spread evenly over that range."""
+    # Multiples of the golden ratio, modulo one, do that for the unit interval.
+    return np.argsort(np.argsort(np.arange(count, dtype=np.uint64) * np.uint64(_GOLDEN)))
+
+
 def permute_each(values: Indices, lengths: Indices, keys: NDArray[np.uint64]) -> Indices:
     """As `permute`, where each value has a length and a random key of its own."""
     widths = np.sqrt(lengths).astype(np.int64)

@@ -26,9 +26,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xla_data._order.blocks import Lanes, saved_count
-from xla_data._order.edges import edges_of, run_at
+from xla_data._order.edges import edges_of, even_parts, run_at
 from xla_data._order.epochs import RecentEpochs
-from xla_data._order.order import HOLE, Indices, OrderRequest
+from xla_data._order.mixing import Mixture
+from xla_data._order.order import HOLE, Indices, Order, OrderRequest, take_all
 
 LANES = "lanes"
 CACHE_LANES = "cache lanes"
@@ -45,6 +46,24 @@ def lanes(counts: Indices, request: OrderRequest, stored: Indices | None = None)
     saved = {"slices": 1, **(request.saved or {})}
     shape = saved_count(saved, "lanes", request.batch_size), saved_count(saved, "window")
     return LaneOrder(counts, request, *shape, saved_count(saved, "slices"), saved["kind"], stored)
+
+
+def partial_pass(mixture: Mixture, source: int, order: Order, epoch: int) -> Indices:
+    """The places of a mixture's partial pass, as the source's order comes across their samples."""
+    wanted = mixture.spread(source, np.arange(mixture.draws[source] % mixture.sizes[source]))
+    found = []
+    for samples in take_all(order, epoch):
+        places = np.minimum(np.searchsorted(wanted, samples), len(wanted) - 1)
+        found.append(places[wanted[places] == samples])
+    return np.concatenate(found)
+
+
+def by_column(places: Indices, size: int) -> Indices:
+    """Deals a bucket so that a sample keeps its column of the batch, while all columns last."""
+    places = places[np.argsort(places % size, kind="stable")]
+    columns = places % size
+    turns = np.arange(len(places)) - np.searchsorted(columns, columns)
+    return places[np.argsort(turns, kind="stable")]
 
 
 def slice_counts(counts: Indices, slices: int) -> Indices:
@@ -83,7 +102,7 @@ class LaneOrder:
         self._firsts = edges_of(self._counts)
         self._request = request
         self._total = int(self._firsts[-1])
-        self._lanes = Lanes(lanes, self._total, request)
+        self._lanes = Lanes(even_parts(self._total, lanes), request)
         self._cuts = edges_of(self._lanes.lengths)
         self._recent: RecentEpochs[_Layout] = RecentEpochs()
 

@@ -20,13 +20,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from xla_data._order.edges import edges_of, run_at
+from xla_data._order.edges import edges_of, even_parts, run_at
 from xla_data._order.epochs import RecentEpochs
 from xla_data._order.layout import BlockLayout
 from xla_data._order.order import Indices
-from xla_data._order.permutation import derive_seed, permute, permute_each, random_words
-
-_INVERSE_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # of 2**64
+from xla_data._order.permutation import (
+    derive_seed,
+    permute,
+    permute_each,
+    random_words,
+    spread_evenly,
+)
 
 
 @dataclass(frozen=True)
@@ -100,13 +104,11 @@ class Tracks:
         count = len(self._counts)
         parts = min(len(self._cuts) - 1, count)
         rounds = -(-count // parts)
-        # Any run of multiples of the golden ratio is spread evenly around the circle.
-        angles = np.arange(parts, dtype=np.uint64) * np.uint64(_INVERSE_GOLDEN_RATIO)
-        spread = np.argsort(np.argsort(angles))
+        spread = spread_evenly(parts)
         # Both of shape (tracks, rounds)
         part = (spread[:, None] + _below(parts, rounds, derive_seed(seed, 0))) % parts
         member = permute(np.arange(rounds), rounds, seed) + _below(rounds, parts, seed)[part]
-        sizes = np.diff(count * np.arange(parts + 1) // parts)
+        sizes = even_parts(count, parts)
         member %= rounds
         exists = member < sizes[part]
         blocks = (edges_of(sizes)[part] + member)[exists] + derive_seed(seed, 1) % count

@@ -1,6 +1,7 @@
 """Tasks from our own plan: sharded, resumable at once, and the same for any workers."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from xla_data._ops.foreign import TorchOperation
 from xla_data._ops.indices import checked_indices
 from xla_data._ops.lookahead import Lookahead
 from xla_data._ops.rng import RngKey
+from xla_data._order.mix_order import MixOrder
 from xla_data._order.order import Indices, OrderRequest
 from xla_data._order.permutation import derive_seed
 from xla_data._order.plan import PlainOrder, Plan
@@ -87,6 +89,10 @@ class PlannedSource(Source):
     def content_digest(self) -> str | None:
         return content_of(self._dataset)
 
+    def mixture_stats(self, here: Start) -> dict[Any, Any] | None:
+        order = self.plan.order
+        return order.sources(here.epoch, here.step) if isinstance(order, MixOrder) else None
+
     def check(self, state: State) -> None:
         # The order comes later, since one that is asked to follow other data cannot say why.
         saved = {name: value for name, value in state.settings.items() if name != "order"}
@@ -126,7 +132,7 @@ class PlannedSource(Source):
             request = OrderRequest(
                 seed if shuffle else 0, shuffle, size, saved=saved, resumed_at=at, **ends
             )
-            order = dataset._order(request)
+            order = dataset._order(replace(request, indices="aliases"))
         order = plain if order is None else order
         return Plan(order, size, batching.rank, batching.world_size, **ends)
 

@@ -202,6 +202,10 @@ class Source(ABC):
         """Tells this data from other data of the same `settings`."""
         return None
 
+    def mixture_stats(self, here: Start) -> dict[Any, Any] | None:
+        """For a `mix`, the "samples" and "passes" that all ranks have drawn of each source."""
+        return None
+
     def set_epoch(self, epoch: int) -> None:
         """Tells foreign samplers and datasets. Ours get the epoch with each task."""
         _set_epoch(self._dataset, epoch)

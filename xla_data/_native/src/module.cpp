@@ -15,6 +15,7 @@ void bind_selection(nb::module_& module);
 void bind_parsing(nb::module_& module);
 void bind_encoding(nb::module_& module);
 void bind_images(nb::module_& module);
+void bind_tokens(nb::module_& module);
 
 namespace {
 
@@ -100,6 +101,7 @@ void bind(nb::module_& module) {
   bind_parsing(module);
   bind_encoding(module);
   bind_images(module);
+  bind_tokens(module);
   module.def("payloads", payloads);
   module.def("gather", gather_fields, "selection"_a, "widths"_a);
   module.def("frame", frame_all);

@@ -1,67 +1,202 @@
-"""Reads the token sequences of samples, for `pack` and `bucket`."""
+"""Reads the tokens of documents and copies them into rows, for `pack` and `bucket`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 
-from xla_data._arguments import whole_number
-from xla_data._errors import SchemaError
-from xla_data._ops.dataset import Dataset, RngKey
-from xla_data._ops.error_context import name_sample
+from xla_data._arguments import one_of, whole_number
+from xla_data._errors import SchemaError, UsageError
+from xla_data._native import _core
+from xla_data._ops.tokens import transformers_layout
+from xla_data._ops.tokens.transformers_layout import IGNORED, LABELS, MASK, Layout
+from xla_data._order.edges import edges_of
 from xla_data._order.order import Indices
+from xla_data._order.packing import Pieces
+
+Documents = Sequence[Any] | Mapping[str, Any]
+"""Samples, or a column for each key. A sample that is no dict is taken for the tokens."""
+Columns = dict[str, list[np.ndarray]]
+"""For each key, one flat array for each document."""
+Rows = dict[str, np.ndarray]
+"""Arrays of shape (rows, length)."""
+Name = Callable[[int], str]
+"""Names the document at a position, for an error."""
 
 
-class Documents:
-    """A source whose samples hold tokens under `key`, and a value per token under other keys."""
+@dataclass(frozen=True)
+class TokenSpec:
+    """Which features have a value per token, and how documents end and are padded."""
 
-    def __init__(
-        self, source: Dataset, key: str, extra_keys: Sequence[str], pad_value: int
-    ) -> None:
-        if isinstance(extra_keys, str):
-            extra_keys = [extra_keys]
-        self.source: Dataset = source
-        self.key: str = key
-        self.pad_value: int = whole_number("pad_value", pad_value)
-        self.keys: list[str] = list(dict.fromkeys([key, *extra_keys]))
+    key: str
+    pad_values: dict[str, Any]
+    """For `key`, and then for each of the other features."""
+    eos: int | None
+    layout: Layout | None
 
-    def read(self, indices: Indices, rng_key: RngKey) -> list[Mapping[str, Any]]:
-        """A sample that is no dict is taken for the tokens themselves."""
-        samples = self.source._samples(indices, rng_key)
-        return [each if isinstance(each, Mapping) else {self.key: each} for each in samples]
-
-    def values(self, sample: Mapping[str, Any], key: str, index: int) -> np.ndarray:
-        if key not in sample:
-            raise SchemaError(
-                f"{name_sample(self.source, index)} has no {key!r}, only {list(sample)}. "
-                "Name the feature that holds the tokens with key=."
-            )
-        value = sample[key]
-        try:
-            array = value.numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
-        except (ValueError, TypeError, RuntimeError):
-            array = np.array(None)
-        kinds, wanted = ("iu", "integers") if key == self.key else ("iufb", "numbers")
-        if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
-            raise SchemaError(
-                f"{key!r} of {name_sample(self.source, index)} is not a flat sequence of "
-                f"{wanted}: {value!r:.60}. Tokenize it first, with dataset.map()."
-            )
-        return array
-
-    def columns(self, sample: Mapping[str, Any], index: int) -> dict[str, np.ndarray]:
-        columns = {key: self.values(sample, key, index) for key in self.keys}
-        for key, column in columns.items():
-            if len(column) != len(columns[self.key]):
-                raise SchemaError(
-                    f"{name_sample(self.source, index)} has {len(column)} values under {key!r} for "
-                    f"{len(columns[self.key])} tokens. Each of extra_keys needs one per token."
+    @staticmethod
+    def parse(
+        key: str, extra_keys: Sequence[str], pad_value: Any, eos: int | None, layout: Layout | None
+    ) -> "TokenSpec":
+        given = dict(pad_value) if isinstance(pad_value, Mapping) else {key: pad_value}
+        given[key] = whole_number("pad_value", given.get(key, 0))
+        for name, value in given.items():
+            if not isinstance(value, Real):
+                raise UsageError(f"pad_value[{name!r}] is {value!r:.40}. Pass a number.")
+        keys = [key, *([extra_keys] if isinstance(extra_keys, str) else extra_keys), *given]
+        if one_of("layout", layout, (None, "transformers")):
+            if given.get(LABELS, IGNORED) != IGNORED:
+                raise UsageError(
+                    f"Transformers ignores only labels of {IGNORED}, so pad_value[{LABELS!r}] "
+                    "would make padding a target. Leave it out."
                 )
+            keys = [name for name in [*keys, LABELS] if name != MASK]
+            transformers_layout.count_xla_as_tracing()
+        pad_values = {name: given.get(name, IGNORED if name == LABELS else 0) for name in keys}
+        return TokenSpec(key, pad_values, None if eos is None else whole_number("eos", eos), layout)
+
+    def settings(self) -> tuple[Any, ...]:
+        """For the keys of stored caches, which name only what differs from a plain zero padding."""
+        keys, pads = list(self.pad_values), list(self.pad_values.values())
+        plain = not any(pads[1:]) and self.eos is None and self.layout is None
+        return (keys, pads[0]) if plain else (keys, pads, self.eos, self.layout)
+
+    def read(self, documents: Documents, name: Name) -> Columns:
+        columns = {self.key: self._column(documents, self.key, name)}
+        for key in list(self.pad_values)[1:]:
+            fallback = columns[self.key] if self.layout and key == LABELS else None
+            columns[key] = self.per_token(documents, key, name, columns[self.key], fallback)
+        if self.layout:
+            # Padding that the tokenizer added is no part of a document.
+            masks = _values(documents, MASK, self.key)
+            if any(mask is not None for mask in masks):
+                ones = [np.ones(len(tokens), bool) for tokens in columns[self.key]]
+                _drop_masked(columns, self.per_token(documents, MASK, name, ones, ones))
         return columns
 
-    def blank(self, key: str, shape: tuple[int, ...], columns: list[np.ndarray]) -> np.ndarray:
-        """Padding for these columns. Integers widen to int64, as XLA mangles unsigned ones."""
-        kinds = {column.dtype.kind for column in columns if column.size}
-        dtype = np.float32 if "f" in kinds else np.bool_ if kinds == {"b"} else np.int64
-        return np.full(shape, self.pad_value if key == self.key else 0, dtype)
+    def per_token(
+        self,
+        documents: Documents,
+        key: str,
+        name: Name,
+        tokens: list[np.ndarray],
+        fallback: list[np.ndarray] | None = None,
+    ) -> list[np.ndarray]:
+        """Another feature of the documents. Those that lack it get the `fallback`."""
+        column = self._column(documents, key, name, fallback)
+        for at, (values, own) in enumerate(zip(column, tokens, strict=True)):
+            if len(values) != len(own):
+                raise SchemaError(
+                    f"{name(at)} has {len(values)} values under {key!r} for {len(own)} tokens. "
+                    "It needs one per token."
+                )
+        return column
+
+    def lengths(self, columns: Columns) -> Indices:
+        """Each document's tokens, without `eos`."""
+        return np.fromiter(map(len, columns[self.key]), np.int64, len(columns[self.key]))
+
+    def fill(self, columns: Columns, pieces: Pieces, length: int) -> Rows:
+        """Each row's pieces and then its padding, in int32 where that holds the integers."""
+        stops = pieces.starts + pieces.sizes
+        table = [each.tolist() for each in (pieces.documents, pieces.starts, stops)]
+        table.append(pieces.gaps(length).tolist())
+        rows = {}
+        for key, arrays in columns.items():
+            pad_value = self.pad_values.get(key, 0)
+            dtype = _dtype(arrays, pad_value, self.eos or 0)
+            padding = np.full(length, pad_value, dtype)
+            eos = np.full(1, self.eos or 0, dtype) if key in (self.key, LABELS) else None
+            parts = [padding[:0]]
+            for document, start, stop, gap in zip(*table, strict=True):
+                values = arrays[document]
+                parts.append(values[start:stop])
+                if stop > len(values):
+                    # Other features, such as a loss mask, give `eos` the last token's value.
+                    parts.append((values if stop > 1 else padding)[-1:] if eos is None else eos)
+                if gap:
+                    parts.append(padding[:gap])
+            rows[key] = np.concatenate(parts, dtype=dtype, casting="unsafe").reshape(-1, length)
+        return rows
+
+    def _column(
+        self, documents: Documents, key: str, name: Name, fallback: list[np.ndarray] | None = None
+    ) -> list[np.ndarray]:
+        values = _values(documents, key, self.key)
+        if fallback is not None:
+            pairs = zip(values or fallback, fallback, strict=True)
+            values = [other if own is None else own for own, other in pairs]
+        elif isinstance(documents, Mapping) and key not in documents:
+            raise _missing(name(0), key, documents)
+        if (joined := _core.join_lists(values)) is not None:
+            edges = edges_of(np.array(list(map(len, values)), np.int64)).tolist()
+            return [joined[start:stop] for start, stop in pairwise(edges)]
+        arrays = [each if type(each) is np.ndarray else _as_array(each) for each in values]
+        kinds, wanted = ("iu", "integers") if key == self.key else ("iufb", "numbers")
+        for at, array in enumerate(arrays):
+            if array.ndim != 1 or (array.dtype.kind not in kinds and array.size):
+                sample = None if isinstance(documents, Mapping) else documents[at]
+                if isinstance(sample, Mapping) and key not in sample:
+                    raise _missing(name(at), key, sample)
+                raise SchemaError(
+                    f"{key!r} of {name(at)} is not a flat sequence of {wanted}: "
+                    f"{values[at]!r:.60}. Tokenize it first, with dataset.map()."
+                )
+        return arrays
+
+
+def as_tensors(rows: Rows) -> dict[str, torch.Tensor]:
+    """Integers widen to int64, which is what embeddings and losses take."""
+    dtypes = {"f": np.float32, "b": np.bool_}
+    return {
+        key: torch.from_numpy(np.array(array, dtypes.get(array.dtype.kind, np.int64), order="C"))
+        for key, array in rows.items()
+    }
+
+
+def _values(documents: Documents, key: str, tokens_key: str) -> list[Any]:
+    """None for a sample that lacks the key."""
+    if isinstance(documents, Mapping):
+        return list(documents.get(key, ()))
+    if key != tokens_key:
+        return [each.get(key) if hasattr(each, "get") else None for each in documents]
+    # The `tokenizers` library keeps an encoding's tokens under `ids`.
+    return [
+        each.get(key) if hasattr(each, "get") else getattr(each, "ids", each) for each in documents
+    ]
+
+
+def _as_array(value: Any) -> np.ndarray:
+    try:
+        return value.numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        return np.array(None)
+
+
+def _missing(document: str, key: str, sample: Mapping[str, Any]) -> SchemaError:
+    return SchemaError(
+        f"{document} has no {key!r}, only {list(sample)}. Name the feature that holds the tokens "
+        "with key=, and others with extra_keys=."
+    )
+
+
+def _drop_masked(columns: Columns, masks: list[np.ndarray]) -> None:
+    for at, mask in enumerate(masks):
+        if not mask.all():
+            for arrays in columns.values():
+                arrays[at] = arrays[at][mask != 0]
+
+
+def _dtype(arrays: list[np.ndarray], pad_value: Any, eos: int) -> type:
+    dtypes = {array.dtype for array in arrays if array.size}
+    kinds = {dtype.kind for dtype in dtypes}
+    if "f" in kinds or isinstance(pad_value, float):
+        return np.float32
+    if kinds == {"b"} and pad_value in (0, 1):
+        return np.bool_
+    narrow = max(abs(pad_value), abs(eos)) < 2**31
+    return np.int32 if narrow and all(np.can_cast(each, np.int32) for each in dtypes) else np.int64

@@ -4,29 +4,28 @@ The file is a header of magic, version, CRC-32 of the rest and count, then a uin
 all little-endian.
 """
 
-import os
 import struct
-import warnings
 import zlib
 from collections.abc import Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from xla_data._errors import SchemaError, StorageError, UsageError, XlaDataWarning
-from xla_data._fingerprint.digest import fingerprint
-from xla_data._ops.dataset import RngKey
+from xla_data._errors import SchemaError, UsageError
+from xla_data._fingerprint.keys import storage_key
+from xla_data._ops.dataset import Dataset
 from xla_data._ops.error_context import name_sample
 from xla_data._ops.foreign import ForeignDataset
-from xla_data._ops.tokens.documents import Documents
+from xla_data._ops.rng import NO_EPOCH
+from xla_data._ops.tokens.documents import Columns, Name, TokenSpec
 from xla_data._order.order import Indices
 from xla_data._order.packing import Lengths
 from xla_data._progress import progress
-from xla_data._storage.file_cache import cache_root
-from xla_data._storage.files import PathLike, is_local, join, normalize
-from xla_data._storage.locks import locked
+from xla_data._storage.files import PathLike
+from xla_data._storage.indexes import IndexStore
 from xla_data._storage.store import Storage
 
 VERSION = 1
@@ -36,48 +35,49 @@ _BATCH = 512
 
 
 @dataclass(frozen=True)
-class LengthIndex:
+class MeasuredDocuments:
+    """A source of documents, with the length of each."""
+
+    source: Dataset
+    spec: TokenSpec
     lengths: Lengths
     url: str | None
 
-    def checksum(self) -> int:
-        return zlib.crc32(self.lengths.data)
+    def namer(self, indices: Indices) -> Name:
+        return partial(_name, self.source, indices)
 
-    def check(self, documents: Documents, index: int, found: int) -> None:
+    def columns(self, samples: list[Any], indices: Indices) -> Columns:
         """A document of another length would lose tokens or leave a gap in its row."""
-        if found != self.lengths[index]:
+        columns = self.spec.read(samples, self.namer(indices))
+        found = self.spec.lengths(columns)
+        for at in np.flatnonzero(found != self.lengths[indices]):
             remedy = f"delete {self.url}" if self.url else "build the dataset again"
             raise SchemaError(
-                f"{name_sample(documents.source, index)} has {found} tokens, but had "
-                f"{self.lengths[index]} when it was measured. If the data has changed, {remedy}. "
-                "A random transform that changes lengths must come after pack() or bucket()."
+                f"{_name(self.source, indices, at)} has {found[at]} tokens, but had "
+                f"{self.lengths[indices[at]]} when it was measured. If the data has changed, "
+                f"{remedy}. A random transform that changes lengths must come after pack() or "
+                "bucket()."
             )
+        return columns
 
 
-def length_index(
-    documents: Documents, index_dir: PathLike | None, storage_options: Mapping[str, Any] | None
-) -> LengthIndex:
-    source = documents.source
+def measure(
+    source: Dataset,
+    spec: TokenSpec,
+    index_dir: PathLike | None,
+    storage_options: Mapping[str, Any] | None,
+) -> MeasuredDocuments:
     if not len(source):
         raise UsageError("The dataset is empty, so there are no documents to lay out.")
-    if index_dir is None and isinstance(source, ForeignDataset) and source._in_memory:
-        # Finding its stored index would take as long as measuring it.
-        return LengthIndex(_measure(documents), None)
-    folder = normalize(cache_root() / "lengths" if index_dir is None else index_dir)
-    url = join(folder, f"{fingerprint(source._fingerprint(), documents.key)}.lengths")
-    storage = Storage(storage_options)
-    if (lengths := _load(storage, url, len(source))) is not None:
-        return LengthIndex(lengths, url)
-    with ExitStack() as stack:
-        if is_local(url):
-            # The ranks of a host take turns, so that only the first measures.
-            with suppress(OSError):
-                os.makedirs(folder, exist_ok=True)
-                stack.enter_context(locked(f"{url}.lock"))
-        if (lengths := _load(storage, url, len(source))) is None:
-            lengths = _measure(documents)
-            _store(storage, url, lengths)
-    return LengthIndex(lengths, url)
+    # For a list, finding the stored index would take as long as measuring it.
+    at_hand = index_dir is None and isinstance(source, ForeignDataset) and source._in_memory
+    key = None if at_hand else storage_key(source, spec.key, *filter(None, [spec.layout]))
+    if key is None:
+        return MeasuredDocuments(source, spec, _scan(source, spec), None)
+    store, name = IndexStore(Storage(storage_options), index_dir, "lengths"), f"{key}.lengths"
+    read = partial(decode, count=len(source))
+    lengths = store.load_or_build(name, read, lambda: encode(_scan(source, spec)))
+    return MeasuredDocuments(source, spec, lengths, store.url(name))
 
 
 def encode(lengths: Lengths) -> bytes:
@@ -85,43 +85,28 @@ def encode(lengths: Lengths) -> bytes:
     return _HEADER.pack(_MAGIC, VERSION, zlib.crc32(body), len(lengths)) + body
 
 
-def decode(data: bytes, url: str) -> Lengths | None:
+def decode(data: bytes, url: str, count: int) -> Lengths | None:
     """None for a damaged file, which is then simply measured again."""
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):
         return None
-    _, version, checksum, count = _HEADER.unpack_from(data)
+    _, version, checksum, stored_count = _HEADER.unpack_from(data)
     if version > VERSION:
         raise UsageError(
             f"{url} is a length index of version {version}, and this xla_data reads up to "
             f"{VERSION}. Upgrade xla_data, or pass another index_dir."
         )
     body = memoryview(data)[_HEADER.size :]
-    if len(body) != 4 * count or zlib.crc32(body) != checksum:
+    if stored_count != count or len(body) != 4 * count or zlib.crc32(body) != checksum:
         return None
     return np.frombuffer(body, "<u4")
 
 
-def _load(storage: Storage, url: str, count: int) -> Lengths | None:
-    file = storage.find(url)
-    lengths = decode(storage.read(file), url) if file else None
-    return lengths if lengths is not None and len(lengths) == count else None
+def _name(source: Dataset, indices: Indices, at: int) -> str:
+    return name_sample(source, int(indices[at]))
 
 
-def _store(storage: Storage, url: str, lengths: Lengths) -> None:
-    try:
-        with storage.writer(url) as file:
-            file.write(encode(lengths))
-    except (StorageError, OSError) as error:
-        warnings.warn(
-            f"Cannot store the length index {url} ({error}), so the next run will read every "
-            "document again. Pass a writable index_dir.",
-            XlaDataWarning,
-            stacklevel=4,
-        )
-
-
-def _measure(documents: Documents) -> Lengths:
-    count = len(documents.source)
+def _scan(source: Dataset, spec: TokenSpec) -> Lengths:
+    count = len(source)
     lengths = np.empty(count, np.uint32)
 
     def batch(number: int) -> Indices | None:
@@ -130,14 +115,14 @@ def _measure(documents: Documents) -> Lengths:
 
     with ExitStack() as stack:
         advance = stack.enter_context(progress("Measuring documents", count))
-        if lookahead := documents.source._lookahead(batch):
+        if lookahead := source._lookahead(batch):
             stack.enter_context(closing(lookahead))
         number = 0
         while (indices := batch(number)) is not None:
             if lookahead:
                 lookahead.reached(number, -(-count // _BATCH))
-            samples = zip(indices.tolist(), documents.read(indices, RngKey()), strict=True)
-            lengths[indices] = [len(documents.values(s, documents.key, i)) for i, s in samples]
+            samples = source._samples(indices, NO_EPOCH)
+            lengths[indices] = spec.lengths(spec.read(samples, partial(_name, source, indices)))
             advance(len(indices))
             number += 1
     return lengths

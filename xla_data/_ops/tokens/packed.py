@@ -1,28 +1,27 @@
 """`pack`: documents of any length become rows of one length."""
 
+import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
-import torch
 
 from xla_data._arguments import one_of, whole_number
 from xla_data._errors import UsageError
 from xla_data._fingerprint.digest import fingerprint
-from xla_data._ops.dataset import Dataset, Lookahead, RngKey, Upcoming
+from xla_data._ops.contract import BaseDataset
+from xla_data._ops.dataset import Dataset
 from xla_data._ops.error_context import name_sample
-from xla_data._ops.foreign import adopt
-from xla_data._ops.nesting import inner_order, translated
-from xla_data._ops.tokens.documents import Documents
-from xla_data._ops.tokens.lengths import LengthIndex, length_index
-from xla_data._order.lanes import LaneOrder
-from xla_data._order.order import Indices, Order, OrderRequest
-from xla_data._order.packing import Layout, concatenate, pack_whole
+from xla_data._ops.foreign import as_dataset
+from xla_data._ops.rng import RngKey
+from xla_data._ops.tokens.documents import Rows, TokenSpec
+from xla_data._ops.tokens.lengths import MeasuredDocuments, measure
+from xla_data._ops.tokens.packer import Mode, Packer
+from xla_data._ops.tokens.transformers_layout import Layout
+from xla_data._order.layout import BlockLayout
+from xla_data._order.order import Indices
 from xla_data._storage.files import PathLike
 from xla_data._timing import stage
-
-Mode = Literal["split", "truncate", "concatenate"]
-_ADDED_KEYS = ("segment_ids", "positions")
 
 
 def pack(
@@ -31,118 +30,92 @@ def pack(
     *,
     key: str = "input_ids",
     mode: Mode = "split",
-    pad_value: int = 0,
+    eos: int | None = None,
+    layout: Layout | None = None,
+    pad_value: int | Mapping[str, float] = 0,
     extra_keys: Sequence[str] = (),
     index_dir: PathLike | None = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> Dataset:
+) -> Any:
     """Rows of `length` tokens, each with `key`, `segment_ids` (0 on padding) and `positions`.
 
-    Documents stay whole. One that is longer than a row is cut into pieces, or with
-    `mode="truncate"` loses its end. `mode="concatenate"` instead joins all documents and cuts
-    every `length` tokens. `extra_keys` names features with a value per token to carry along.
+    A stream is packed as it is read. Of a dataset, the first call reads every document, and stores
+    their lengths in `index_dir`.
 
-    The first call reads every document, and stores their lengths in `index_dir`.
+    Args:
+        mode: Documents stay whole. One that is longer than a row is cut into pieces, or with
+            "truncate" loses its end. "concatenate" joins them all and cuts every `length` tokens.
+        eos: A token to append to each document.
+        layout: "transformers" gives `input_ids`, `labels`, `position_ids` and `use_cache`, with
+            which `model(**batch)` keeps the documents apart.
+        pad_value: For `key`, or a dict of them by key. `labels` get -100 and other keys 0.
+        extra_keys: Features with a value per token, to carry along.
     """
-    length = whole_number("length", length, 1)
-    one_of("mode", mode, get_args(Mode))
-    documents = Documents(adopt(dataset), key, extra_keys, pad_value)
-    if taken := set(documents.keys).intersection(_ADDED_KEYS):
+    spec = TokenSpec.parse(key, extra_keys, pad_value, eos, layout)
+    packer = Packer(spec, whole_number("length", length, 1), one_of("mode", mode, get_args(Mode)))
+    if taken := {"segment_ids", "position_ids" if layout else "positions"} & set(spec.pad_values):
         raise UsageError(f"pack() makes {sorted(taken)} itself. Rename that feature with map().")
-    index = length_index(documents, index_dir, storage_options)
-    if not index.lengths.any():
+    source = as_dataset(dataset)
+    source._require_any_order("The dataset", "pack")
+    documents = measure(source, spec, index_dir, storage_options)
+    if not documents.lengths.any():
         raise UsageError(f"No document has any tokens under {key!r}, so there is nothing to pack.")
-    return PackedDataset(documents, index, length, mode)
+    return PackedDataset(documents, packer)
 
 
 class PackedDataset(Dataset):
-    def __init__(self, documents: Documents, index: LengthIndex, length: int, mode: Mode) -> None:
-        self._documents, self._index, self._length = documents, index, length
-        self._source = source = documents.source
-        self._is_random = source._is_random
-        counts = source._shard_counts()
-        self._layout: Layout = (
-            concatenate(index.lengths, length, counts)
-            if mode == "concatenate"
-            else pack_whole(index.lengths, length, counts, truncate=mode == "truncate")
-        )
-        self._rows = int(self._layout.group_rows.sum())
-        self._layout_digest = fingerprint(length, mode, index.checksum(), self._layout.group_rows)
-
-    @property
-    def _runs_python(self) -> bool:
-        return self._source._runs_python
+    def __init__(self, documents: MeasuredDocuments, packer: Packer) -> None:
+        self._documents, self._packer, self._source = documents, packer, documents.source
+        self._table = packer.row_table(documents.lengths, self._source._shard_counts())
+        self._length = int(self._table.group_rows.sum())
+        checksum = zlib.crc32((documents.lengths + np.uint32(packer.spec.eos is not None)).data)
+        self._digest = fingerprint(packer.length, packer.mode, checksum, self._table.group_rows)
 
     def __len__(self) -> int:
-        return self._rows
+        return self._length
 
     def __repr__(self) -> str:
-        return f"pack({self._source!r}, {self._length})"
+        return f"pack({self._source!r}, {self._packer.length})"
+
+    def _parents(self) -> Sequence[BaseDataset]:
+        return (self._source,)
+
+    def _parent_indices(self, parent: int, indices: Indices) -> Indices:
+        return self._table.pieces(indices).documents
 
     def _samples(self, indices: Indices, rng_key: RngKey) -> list[Any]:
-        arrays = self._arrays(indices, rng_key)
-        return [
-            {key: torch.from_numpy(array[row].copy()) for key, array in arrays.items()}
-            for row in range(len(indices))
-        ]
+        rows = self._rows(indices, rng_key)
+        with stage("collate"):
+            return self._packer.samples(rows)
 
     def _batch(self, indices: Indices, rng_key: RngKey) -> Any:
-        return {
-            key: torch.from_numpy(array) for key, array in self._arrays(indices, rng_key).items()
-        }
-
-    def _arrays(self, indices: Indices, rng_key: RngKey) -> dict[str, np.ndarray]:
-        documents, pieces = self._documents, self._layout.pieces(indices)
-        wanted, slots = np.unique(pieces.documents, return_inverse=True)
-        samples = documents.read(wanted, rng_key)
+        rows = self._rows(indices, rng_key)
         with stage("collate"):
-            columns = list(map(documents.columns, samples, wanted.tolist()))
-            for index, found in zip(wanted.tolist(), columns, strict=True):
-                self._index.check(documents, index, len(found[documents.key]))
-            shape = len(indices), self._length
-            out = {k: documents.blank(k, shape, [c[k] for c in columns]) for k in documents.keys}
-            segment_ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-            ramp = np.arange(self._length)
-            current = end = segment = 0
-            table = np.stack([pieces.rows, slots, pieces.starts, pieces.sizes], axis=1)
-            for row, slot, start, size in table.tolist():
-                if row != current:
-                    current, end, segment = row, 0, 0
-                begin, end, segment = end, end + size, segment + 1
-                for key, values in columns[slot].items():
-                    out[key][row, begin:end] = values[start : start + size]
-                segment_ids[row, begin:end] = segment
-                positions[row, begin:end] = ramp[:size]
-            return {**out, "segment_ids": segment_ids, "positions": positions}
+            return self._packer.batch(rows)
+
+    def _rows(self, indices: Indices, rng_key: RngKey) -> Rows:
+        pieces = self._table.pieces(indices)
+        wanted, places = np.unique(pieces.documents, return_inverse=True)
+        samples = self._source._samples(wanted, rng_key)
+        with stage("collate"):
+            columns = self._documents.columns(samples, wanted)
+            return self._packer.fill(columns, pieces._replace(documents=places))
 
     def _origin(self, index: int) -> str | None:
-        first, *others = self._layout.pieces(np.array([index])).documents.tolist()
+        first, *others = self._parent_indices(0, np.array([index])).tolist()
         rest = f" and {len(others)} more" if others else ""
         return f"packed from {name_sample(self._source, first)}{rest}"
 
-    def _shard_counts(self) -> Indices:
-        return self._layout.group_rows
-
     def _identity(self) -> dict[str, Any]:
-        return {"kind": "pack", "layout": self._layout_digest, "source": self._source._identity()}
+        return {"kind": "pack", "layout": self._digest, "source": self._source._identity()}
 
     def _fingerprint(self) -> str:
-        settings = self._layout_digest, self._documents.keys, self._documents.pad_value
+        settings = self._digest, *self._packer.spec.settings()
         return fingerprint("pack", self._source._fingerprint(), settings)
 
-    def _order(self, request: OrderRequest) -> Order | None:
-        if not request.shuffle:
-            return None
-        order = inner_order(
-            self._source, request.seed, request.batch_size, request.saved, whole_shards=True
-        )
-        if not isinstance(order, LaneOrder):
-            return None
-        # Each group of rows reads one shard, so the lanes that suit the shards suit the groups.
-        settings = order.settings()
-        return LaneOrder(self._layout.group_rows, request, settings["lanes"], settings["window"])
+    def _shard_counts(self) -> Indices:
+        return self._table.group_rows
 
-    def _lookahead(self, upcoming: Upcoming) -> Lookahead | None:
-        return self._source._lookahead(
-            translated(upcoming, lambda rows: self._layout.pieces(rows).documents)
-        )
+    def _layout(self) -> BlockLayout | None:
+        layout = self._source._layout()
+        return None if layout is None else self._table.layout(layout)
