@@ -22,12 +22,11 @@ import xla_data as xd
 from tests.datasets.cached.sources import Rows, assert_same, everything
 from tests.support import gcs
 from tests.support.ray_cluster import add_node, ray_cluster
+from xla_data._blocks import indexes
 from xla_data._cache import remote
 from xla_data._cli.index import command
 from xla_data._executors import ray_tasks as _ray
 from xla_data._executors.parallel_map import parallel_map
-from xla_data._formats.tfrecord.index import publish
-from xla_data._formats.tfrecord.index.build import IndexTask
 
 ANONYMOUS = {"token": "anon"}
 
@@ -234,12 +233,11 @@ def test_indexing_outlives_a_node_and_equals_a_local_run(
         stored = {path.name: path.read_bytes() for path in (tmp_path / folder).iterdir()}
         return json.loads(result.stdout)["files"], stored
 
-    def trapped(*args, **options):
-        task = IndexTask(*args, **options)
-        return lambda file: (trap(), task(file))[1]
+    def trapped(task, *args):
+        return parallel_map(lambda file: (trap(), task(file))[1], *args)
 
     expected = index("local")
-    monkeypatch.setattr(publish, "IndexTask", trapped)
+    monkeypatch.setattr(indexes, "parallel_map", trapped)
     files, stored = while_losing(cluster, trap, lambda: index("ray", "--executor", "ray"))
     assert (files, stored) == expected
     assert [file["records"] for file in files] == [10] * 4 == [10] * len(stored)

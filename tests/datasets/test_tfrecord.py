@@ -67,7 +67,7 @@ def test_public_files_hold_what_tensorflow_reads(corpus):
         dataset = xd.TFRecordDataset(corpus / path)
         assert len(dataset) == entry["records"], path
         digest = hashlib.sha256()
-        for payload in dataset._shards.read(torch.arange(len(dataset)).numpy(), _core.payloads):
+        for payload in dataset._read_rows(torch.arange(len(dataset)).numpy(), _core.payloads):
             digest.update(len(payload).to_bytes(8, "little") + payload)
         assert digest.hexdigest() == entry["records_sha256"], path
 
@@ -98,7 +98,7 @@ def test_a_warm_batch_is_one_call_of_the_parser(mixed):
     indices = torch.arange(45).numpy()
     dataset._batch(indices, RngKey())
     calls = []
-    dataset._shards.read(indices, lambda chosen: calls.append(1) or dataset._parser.batch(chosen))
+    dataset._read_rows(indices, lambda chosen: calls.append(1) or dataset._parser.batch(chosen))
     assert calls == [1]
 
 

@@ -9,14 +9,14 @@ import pytest
 
 import xla_data as xd
 from tests.support.shards import FEATURES, ids, record, shards, text_index, write
+from xla_data._blocks import index_file, indexes
 from xla_data._errors import XlaDataWarning
-from xla_data._formats.tfrecord.index import format as index_format
-from xla_data._formats.tfrecord.index import index_set
-from xla_data._formats.tfrecord.index import text as index_text
-from xla_data._formats.tfrecord.index.build import IndexTask
+from xla_data._formats.tfrecord import indexes as tfrecord_indexes
+from xla_data._formats.tfrecord import released_index
+from xla_data._formats.tfrecord import text_index as index_text
 from xla_data._storage.files import StoredFile
 
-FROZEN = Path(__file__).parents[1] / "frozen" / "v1.xdindex"
+FROZEN = Path(__file__).parents[1] / "frozen"
 RECORDS = [record(number, 3 * number) for number in range(6)]
 LINES = text_index(RECORDS).splitlines()
 
@@ -29,13 +29,13 @@ def own_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def scans(monkeypatch):
     """The names of the files scanned so far."""
-    names, scan = [], IndexTask.__call__
+    names, scan = [], indexes.scan
 
-    def noting(task, file, watcher=None):
+    def noting(copies, file):
         names.append(os.path.basename(file.url))
-        return scan(task, file, watcher)
+        return scan(copies, file)
 
-    monkeypatch.setattr(IndexTask, "__call__", noting)
+    monkeypatch.setattr(indexes, "scan", noting)
     return names
 
 
@@ -80,15 +80,42 @@ def test_any_damage_to_a_stored_index_has_it_built_again(tmp_path):
             assert stored.read_bytes() == sound
 
 
-def test_format_1_still_opens_and_a_newer_one_is_refused():
-    file, data = StoredFile("gs://bucket/a", 71, "1700000000000000"), FROZEN.read_bytes()
-    opened = index_format.decode(data, file, "there")
-    assert (opened.offsets.tolist(), opened.compressed) == ([0, 30, 46, 346], True)
-    assert index_format.decode(data, StoredFile(file.url, 71, "1700000000000001"), "there") is None
+def test_formats_1_and_2_still_open_and_a_newer_one_is_refused():
+    file = StoredFile("gs://bucket/a", 71, "1700000000000000")
+    newer_file = StoredFile(file.url, 71, "1700000000000001")
+    one, two = ((FROZEN / f"v{version}.xdindex").read_bytes() for version in (1, 2))
+    for opened in released_index.decode(one, file), index_file.decode(two, "there", file):
+        assert (opened.offsets.tolist(), opened.compressed) == ([0, 30, 46, 346], True)
+    assert released_index.decode(one, newer_file) is index_file.decode(two, "", newer_file) is None
 
-    header = data[:8] + struct.pack("<I", 2) + data[12:48]
-    with pytest.raises(xd.XlaDataError, match=r"there is an index of format 2.*Upgrade"):
-        index_format.decode(header + struct.pack("<I", zlib.crc32(header)), file, "there")
+    facts = two[:8] + struct.pack("<I", 3) + two[12 : index_file.facts_length(two) - 4]
+    with pytest.raises(xd.XlaDataError, match=r"there is an index of format 3.*Upgrade"):
+        index_file.decode(facts + struct.pack("<I", zlib.crc32(facts)), "there", file)
+
+
+def write_set(folder, counts):
+    names = [f"t-{shard:05}-of-{len(counts):05}" for shard in range(len(counts))]
+    write(folder, dict(zip(names, shards(counts).values(), strict=True)))
+    return [folder / name for name in names]
+
+
+@pytest.mark.parametrize("index", ["host", "published", "text"])
+def test_a_shard_cut_at_a_records_end_contradicts_its_index(tmp_path, index):
+    paths = write_set(data := tmp_path / "data", [4, 4, 4])
+    options = {"index_dir": tmp_path / "indexes"} if index == "published" else {}
+    for path in paths:
+        os.utime(path, (1, 1))
+        if index == "text":
+            Path(f"{path}.index").write_text(text_index([record(0)] * 4))
+    if index != "text":
+        xd.TFRecordDataset(data, **options)
+    os.truncate(paths[1], 3 * len(record(0)))
+    with pytest.raises(xd.XlaDataError, match=r"t-00001-of-00003 .*xla-data index"):
+        xd.TFRecordDataset(data, **options)
+
+    write_set(data, [2, 2, 2])
+    with pytest.warns(XlaDataWarning, match="Ignoring") if index == "text" else nullcontext():
+        assert ids(xd.TFRecordDataset(data, FEATURES, **options)) == list(range(6))
 
 
 def test_an_unwritable_cache_folder_costs_only_a_warning(tmp_path, monkeypatch):
@@ -151,7 +178,7 @@ def test_a_wrong_text_index_is_set_aside_with_a_warning(tmp_path, fault):
 
 @pytest.mark.parametrize("name", ["data/a.tfrecord.index", "data/a.idx", "dali/a.tfrecord.idx"])
 def test_large_data_takes_its_counts_from_text_indexes(tmp_path, monkeypatch, scans, name):
-    monkeypatch.setattr(index_set, "QUICK_SCAN_BYTES", 0)
+    monkeypatch.setattr(tfrecord_indexes, "QUICK_SCAN_BYTES", 0)
     data = write(tmp_path / "data", {"a.tfrecord": b"".join(RECORDS)})
     write((tmp_path / name).parent, {os.path.basename(name): text_index(RECORDS).encode()})
     dataset = xd.TFRecordDataset(data, FEATURES, index_dir=tmp_path / "dali")
@@ -160,7 +187,7 @@ def test_large_data_takes_its_counts_from_text_indexes(tmp_path, monkeypatch, sc
 
 
 def test_large_data_is_never_read_through_a_wrong_text_index(tmp_path, monkeypatch):
-    monkeypatch.setattr(index_set, "QUICK_SCAN_BYTES", 0)
+    monkeypatch.setattr(tfrecord_indexes, "QUICK_SCAN_BYTES", 0)
     text = WRONG_YET_COVERING["two lines merged"].encode()
     data = write(tmp_path / "data", {"a": b"".join(RECORDS), "a.index": text})
     with pytest.raises(xd.XlaDataError, match=r"holds 6 records.*the 5 that .*a\.index lists"):
@@ -171,7 +198,7 @@ def test_large_data_is_never_read_through_a_wrong_text_index(tmp_path, monkeypat
 def test_the_progress_bar_is_told_of_every_byte(tmp_path, monkeypatch):
     totals, done = [], []
     monkeypatch.setattr(
-        index_set,
+        indexes,
         "progress",
         lambda _, total, **__: totals.append(total) or nullcontext(done.append),
     )

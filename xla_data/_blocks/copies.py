@@ -31,7 +31,7 @@ _NETWORK = re.compile(
 def mounts() -> list[tuple[str, str]]:
     """Each mount's folder and type, the innermost and latest first."""
     found = [(each.mountpoint, each.fstype) for each in psutil.disk_partitions(all=True)]
-    return sorted(found[::-1], key=lambda mount: -len(mount[0]))
+    return sorted(found, key=lambda mount: len(mount[0]))[::-1]
 
 
 def on_network(files: list[StoredFile]) -> set[str]:

@@ -38,7 +38,7 @@ class BlockReader:
     ) -> None:
         self._indexes, self._table, self._format, self._key = indexes, table, format, key
         self._cache = indexes.copies.cache
-        self.fetcher = Fetcher(table, self._cache, plan, self._fetch)
+        self.fetcher = Fetcher(table, self._cache, plan, self.fetch)
         self._loaded: dict[int, Any] = {}
         self._in_memory: dict[int, int] = {}
         """The sizes of the loaded blocks that the cache had no room for."""
@@ -137,7 +137,8 @@ class BlockReader:
             finally:
                 opened.check_unchanged()
 
-    def _fetch(self, piece: Piece) -> Copy:
+    def fetch(self, piece: Piece) -> Copy:
+        """Puts the piece in the cache, or raises CacheFullError."""
         file, size = self._indexes.files[piece.file], self._table.size_of(piece)
         key = key_of(stamped(file), f"block {self._info(piece)[0]} {self._key}")
         if (pin := self._cache._lookup(key)) is None:

@@ -27,8 +27,8 @@ from xla_data._storage.file_cache import FileCache, Pin
 from xla_data._storage.sizes import format_size
 from xla_data._timing import Trace, count
 
-_ENTRY_BYTES = 512
-"""What the cache spends on a piece beyond its size, at most."""
+ENTRY_BYTES = 512
+"""What the cache spends on a piece beyond its size, roughly."""
 _MOST_BUDGET_BYTES = 16 << 20
 """Larger pieces are streamed to the cache, so they hold no more memory than this."""
 _MOST_WASTE = 4
@@ -114,14 +114,14 @@ class Fetcher:
     @property
     def fits(self) -> bool:
         """Whether the cache keeps all of the dataset. Fetching it all twice disproves that."""
-        size = self.table.copied_bytes + _ENTRY_BYTES * len(self.table.chunks.sizes)
+        size = self.table.copied_bytes + ENTRY_BYTES * len(self.table.chunks.sizes)
         return size <= self.capacity and self._fetched_bytes <= 2 * size
 
     @property
     def window_bytes(self) -> int:
         """What the block order has in use at a time, on all ranks together."""
         sizes = self.table.blocks.sizes
-        return window_blocks(self.table.layout()) * (int(sizes.mean()) + _ENTRY_BYTES)
+        return window_blocks(self.table.layout()) * (int(sizes.mean()) + ENTRY_BYTES)
 
     def begin_pass(self, unit: Unit, first_row: int) -> None:
         self._capacity, self._retry_at = None, 0.0
@@ -199,16 +199,18 @@ class Fetcher:
             self._refusal, self.plan.no_room = str(error), True
             return None
 
-    def warn_once(self) -> None:
+    def warn_once(self, batch_bytes: float = 0) -> None:
+        """`batch_bytes` is the size of a batch, of which a few are in the cache at a time."""
         if self._warned:
             return
         self._warned = True
-        needed = self.table.copied_bytes if self.is_wasteful else self.window_bytes
+        needed = 1.25 * (self.table.copied_bytes if self.is_wasteful else self.window_bytes)
+        needed += 8 * batch_bytes
         cause = self._refusal or f"The cache at {self.cache._path} is too small."
         warnings.warn(
-            f"{cause} The batches stay the same, but come more slowly. This dataset needs "
-            f"{format_size(1.5 * needed)} of cache, divided among the job's hosts, and the cache "
-            f"may hold {format_size(self.capacity)} for all that use it.",
+            f"{cause} Until then, what does not fit is read without the cache: the batches are the "
+            f"same, but slower. This dataset needs {format_size(needed)} of cache, which the hosts "
+            "of a job divide among them.",
             XlaDataWarning,
             stacklevel=2,
         )

@@ -132,7 +132,7 @@ class BaseFormat:
     """Whether `read` mostly holds the GIL, so that worker processes beat threads."""
 
     def compression(self, head: bytes, url: str) -> Compression | None:
-        """Which of "gzip", "zlib", "zstd", "xz" and "bzip2" wraps a file with this start, if any."""
+        """What wraps a file with this start, if any: "gzip", "zlib", "zstd", "xz" or "bzip2"."""
         if head.startswith(b"\x1f\x8b\x08"):
             return "gzip"
         if head.startswith(b"\xfd7zXZ\0"):

@@ -7,8 +7,9 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,7 +36,19 @@ _FIRST_READ_BYTES = 16 << 10
 _RECENT_ROWS = 8_000_000
 _RECENT_FILES = 8
 _SCAN_TASKS = 256
-_IN_A_SET = re.compile(r"\d[-_]of[-_]\d")
+
+
+class IndexCommand(NamedTuple):
+    force: bool
+    on_ray: bool
+
+
+INDEX_COMMAND: ContextVar[IndexCommand | None] = ContextVar("index_command", default=None)
+"""Set while `xla-data index` opens a dataset. It trusts only a scan, and must store its results."""
+
+
+def in_a_set(file: StoredFile) -> bool:
+    return re.search(r"\d[-_]of[-_]\d", basename(file.url)) is not None
 
 
 def format_key(format: BaseFormat) -> str:
@@ -112,15 +125,24 @@ class Indexes:
     def forget(self, number: int) -> None:
         self.store.remove(self.name(number))
 
-    def find_facts(self, *, rescan: bool = False, on_ray: bool = False) -> None:
-        """From stored indexes, or else by a scan. With `rescan`, a changed shard is no error."""
+    def look_up(self) -> None:
+        """Takes the facts of every file that needs no scan."""
+        command = INDEX_COMMAND.get()
+        if command is not None:
+            self.store.strict = True
+            if command.force:
+                in_parallel(self.forget, range(len(self.files)), SCANS_AT_ONCE)
         published = self.store.published()
         look_up = functools.partial(self._look_up, published)
         in_parallel(look_up, self.lacking(), 1 if self.store.is_local else REQUESTS_AT_ONCE)
-        if not rescan:
+        if command is None:
             self._refuse_changed_shards(published)
             self._find_elsewhere(published)
-        if on_ray:
+
+    def find_facts(self) -> None:
+        """From stored indexes, or else by a scan."""
+        self.look_up()
+        if (command := INDEX_COMMAND.get()) is not None and command.on_ray:
             self._scan_on_ray()
         total = sum(self.files[number].size for number in self.lacking())
         with progress("Indexing", total, in_bytes=True) as advance:
@@ -128,8 +150,6 @@ class Indexes:
 
     def lacking(self) -> list[int]:
         return [number for number in range(len(self.files)) if number not in self.facts]
-
-    # What a format with indexes of other kinds overrides.
 
     def _find_elsewhere(self, published: dict[str, StoredFile]) -> None:
         """Called before files that have no stored index are scanned."""
@@ -149,8 +169,6 @@ class Indexes:
 
     def _claimant(self, number: int) -> str:
         return "its metadata"
-
-    # The rest is the same for all.
 
     def _encode(self, number: int, index: FileIndex) -> bytes:
         return index_file.encode(index, stamped(self.files[number]))
@@ -181,24 +199,25 @@ class Indexes:
 
     def _look_up(self, published: dict[str, StoredFile], number: int) -> None:
         name, decode = self.name(number), functools.partial(self._decode, number)
-        index = None
         if stored := published.get(name):
             data = self.store.read(stored, _FIRST_READ_BYTES)
             if (length := index_file.facts_length(data)) > len(data):
                 data = self.store.read(stored, length)
-            index = decode(data, stored.url, len(data) == stored.size)
-        if index is None:
-            index = self.store.load_from_host(name, decode)
-            if index is not None and self.store.index_dir is not None:
-                self.save(number, index)
-        self._accept(number, index)
+            self._accept(number, decode(data, stored.url, len(data) == stored.size))
+        if number not in self.facts:
+            self._adopt(number, self.store.load_from_host(name, decode))
+
+    def _adopt(self, number: int, index: FileIndex | None) -> None:
+        """Takes an index that only this host has, and publishes it."""
+        if self._accept(number, index) and index and self.store.index_dir is not None:
+            self.save(number, index)
 
     def _refuse_changed_shards(self, published: dict[str, StoredFile]) -> None:
         """A shard cut at a row's end looks sound, and only its old index can tell."""
         oldest = min((file.mtime for file in self.files if file.mtime), default=np.inf)
         for number in self.lacking():
             file, name = self.files[number], self.name(number)
-            if not _IN_A_SET.search(basename(file.url)):
+            if not in_a_set(file):
                 continue
             stored = published.get(name) or self.store.find_on_host(name)
             # Where every shard is newer than the index, the whole set was written again.

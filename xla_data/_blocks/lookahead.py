@@ -40,6 +40,7 @@ class BlockLookahead:
         self._thread: threading.Thread | None = None
         self._closed = False
         self._now = self._stop = 0
+        self._batch_bytes = 0.0
         self._outer_unit = fetcher.plan.unit
 
     def reached(self, batch: int, stop: int) -> None:
@@ -49,7 +50,7 @@ class BlockLookahead:
                 self._begin()
             self._changed.notify()
         if self._fetcher.plan.no_room:
-            self._fetcher.warn_once()
+            self._fetcher.warn_once(self._batch_bytes)
 
     def close(self) -> None:
         with self._changed:
@@ -86,13 +87,14 @@ class BlockLookahead:
         self._parts = table.blocks if unit is Unit.BLOCK else table.chunks
         self._patience = 0 if in_order else _TURNS * window_blocks(table.layout())
         self._row_bytes = table.copied_bytes / table.length
+        self._batch_bytes = batch_rows * self._row_bytes
 
         # Other ranks may use the same cache, so this one takes only its share of the spare room.
         spare = fetcher.capacity - (0 if in_order else fetcher.window_bytes)
         spare = int(max(spare, 0) * max(share, 1 / 64) / 4)
         self._ahead_limit = min(spare, max(_AHEAD_BYTES, 8 * int(self._parts.sizes.max())))
         if not fetcher.fits:
-            self.lead = int(spare / max(batch_rows * self._row_bytes, 1)) + 1
+            self.lead = int(spare / max(self._batch_bytes, 1)) + 1
         self._thread = threading.Thread(target=self._run, name="xla-data-lookahead", daemon=True)
         self._thread.start()
 

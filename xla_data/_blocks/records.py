@@ -73,7 +73,7 @@ class RecordReader:
     def __init__(self, indexes: Indexes, table: Table, plan: Plan) -> None:
         self._indexes, self._table, self._copies = indexes, table, indexes.copies
         self._format: Any = indexes.copies.format
-        self.fetcher = Fetcher(table, self._copies.cache, plan, self._fetch)
+        self.fetcher = Fetcher(table, self._copies.cache, plan, self.fetch)
         self._core = _core.Files(table.counts, self._format.framed)
         self._tags = itertools.count(1)
         self._attached: OrderedDict[int, _Attached] = OrderedDict()
@@ -105,9 +105,11 @@ class RecordReader:
     def offsets(self, file: int) -> Offsets:
         if self._format.whole_files:
             return np.array([0, self._indexes.files[file].size])
-        offsets = self._indexes.exact(file).offsets
-        assert offsets is not None
-        return offsets
+        index = self._indexes.exact(file)
+        if index.compressed:  # A file that was known only by its count was taken for plain.
+            self._table.in_place[file] = self._table.ranged[file] = False
+        assert index.offsets is not None
+        return index.offsets
 
     def _read_slowly(
         self,
@@ -230,7 +232,7 @@ class RecordReader:
         in_parallel(
             self.offsets, [file for file in files if file in self._indexes.claimed], SCANS_AT_ONCE
         )
-        for file in files:
+        for file in filter(self._table.in_place.__getitem__, files):
             stored, piece = self._indexes.files[file], self._table.whole(file)
             # A million images would fill the table, so they leave it as copies do.
             tag = self._register(_Attached(piece)) if self._format.whole_files else 0
@@ -267,10 +269,11 @@ class RecordReader:
                 return self._attach(each, pin, pinned=each == piece)
         return None
 
-    def _fetch(self, piece: Piece) -> Copy:
+    def fetch(self, piece: Piece) -> Copy:
+        """Puts the piece in the cache, or raises CacheFullError."""
         file, claimed = self._indexes.files[piece.file], piece.file in self._indexes.claimed
         if claimed:
-            self._indexes.exact(piece.file)  # A scan leaves a whole copy.
+            self.offsets(piece.file)  # A scan leaves a whole copy.
         if copy := self._find(piece):
             return copy
         self.fetcher.check_room(size := self._table.size_of(piece))
@@ -332,7 +335,7 @@ class RecordReader:
         """Reads the rows into memory, and adds them to `core`."""
         table, by_file = self._table, defaultdict(list)
         files = table.file_of(rows)
-        runs = table.spans(rows[table.ranged[files]], gap_bytes=0)
+        runs = table.spans(rows[table.ranged[files]], exact=True)
 
         def download(run: Piece) -> bytes:
             return self._copies.read(self._indexes.files[run.file], *self._byte_range(run))

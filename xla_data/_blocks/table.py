@@ -136,14 +136,16 @@ class Table:
             int(self.sizes[piece.file]) * (piece.stop - piece.first) // int(self.counts[piece.file])
         )
 
-    def spans(self, rows: Indices, gap_bytes: int = _GAP_BYTES) -> list[Piece]:
+    def spans(self, rows: Indices, *, exact: bool = False) -> list[Piece]:
         """The least that covers the rows: runs of near neighbours, or what cannot be divided."""
         if not len(rows := np.unique(rows)):
             return []
         chunks = self.chunks.part_of(rows)
         files = self.chunks.files[chunks]
         ranged = self.ranged[files]
-        far = (np.diff(rows) - 1) * (self.sizes[files] / self.counts[files])[1:] > gap_bytes
+        far = (np.diff(rows) - 1) * (self.sizes[files] / self.counts[files])[1:] > _GAP_BYTES * (
+            not exact
+        )
         starts = np.append(0, np.flatnonzero((np.diff(chunks) != 0) | (far & ranged[1:])) + 1)
         chunks, ranged = chunks[starts], ranged[starts]
         firsts = np.where(ranged, rows[starts], self.chunks.edges[chunks])

@@ -1,16 +1,26 @@
 """`xla-data cache`: looks after the folders of a FileCache and of a CachedDataset."""
 
-import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
+from xla_data._blocks.warm import warm as warm_cache
 from xla_data._cache import manage
-from xla_data._cli.options import CacheFolder, CacheLimit, Json, Paths, file_cache
+from xla_data._cli.opening import open_dataset
+from xla_data._cli.options import (
+    CacheFolder,
+    CacheLimit,
+    Columns,
+    Dtype,
+    Json,
+    Length,
+    Paths,
+    file_cache,
+    show,
+)
 from xla_data._errors import NotFoundError, UsageError
-from xla_data._formats.tfrecord.shards.warm import warm as warm_cache
 from xla_data._storage import cache_upkeep
 from xla_data._storage.file_cache import FileCache, default_cache
 from xla_data._storage.files import normalize, redact
@@ -22,10 +32,6 @@ Folder = Annotated[
     str | None,
     typer.Argument(help="A FileCache or CachedDataset folder; else the default FileCache."),
 ]
-
-
-def _print(report: dict[str, Any], as_json: bool, lines: Iterable[str]) -> None:
-    print(json.dumps(report, indent=2) if as_json else "\n".join(lines))
 
 
 def _cache_at(folder: str | None) -> FileCache | None:
@@ -47,16 +53,16 @@ def _datasets(folder: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
     return {"cache": shown, "datasets": rows, "bytes": sum(row["bytes"] for row in rows)}
 
 
-def _dataset_line(row: dict[str, Any]) -> str:
-    version = "" if row["version"] is None else f", version {row['version']}"
-    line = (
-        f"{row['folder']} ({row['format']}{version}): {row['stored']:,} of {row['samples']:,} "
-        f"samples, {format_size(row['bytes'])}"
-    )
-    if damaged := row.get("damaged"):
-        first = ", ".join(map(str, damaged[:10])) + (", ..." if len(damaged) > 10 else "")
-        line += f"\n  {len(damaged):,} damaged: {first}"
-    return line
+def _dataset_lines(rows: list[dict[str, Any]]) -> Iterator[str]:
+    for row in rows:
+        version = "" if row["version"] is None else f", version {row['version']}"
+        yield (
+            f"{row['folder']} ({row['format']}{version}): {row['stored']:,} of {row['samples']:,} "
+            f"samples, {format_size(row['bytes'])}"
+        )
+        if damaged := row.get("damaged"):
+            first = ", ".join(map(str, damaged[:10])) + (", ..." if len(damaged) > 10 else "")
+            yield f"  {len(damaged):,} damaged: {first}"
 
 
 @app.command("list")
@@ -67,10 +73,10 @@ def list_contents(folder: Folder = None, as_json: Json = False) -> None:
         files = report["files"]
         lines = [f"{format_size(f['bytes']):>10}  {f['state']:<11}  {f['url']}" for f in files]
         lines.append(f"{report['cache']}: {len(files):,} files, {format_size(report['bytes'])}")
-        _print(report, as_json, lines)
+        show(report, as_json, lines)
     elif folder:
         report = _datasets(folder, manage.describe(folder))
-        _print(report, as_json, map(_dataset_line, report["datasets"]))
+        show(report, as_json, _dataset_lines(report["datasets"]))
 
 
 @app.command()
@@ -79,14 +85,17 @@ def warm(
     cache: CacheFolder = None,
     limit: CacheLimit = None,
     index_dir: Annotated[str | None, typer.Option(help="Where indexes are published.")] = None,
+    columns: Columns = None,
+    length: Length = None,
+    dtype: Dtype = None,
     as_json: Json = False,
 ) -> None:
-    """Download and index TFRecord shards before training, as many as there is room for."""
+    """Download and index data files before training, as many as there is room for."""
     target = file_cache(cache, limit)
-    report: dict[str, Any] = {
-        "cache": target._path,
-        **warm_cache(paths, target, index_dir=index_dir),
-    }
+    dataset = open_dataset(
+        paths, columns=columns, length=length, dtype=dtype, cache=target, index_dir=index_dir
+    )
+    report: dict[str, Any] = {"cache": target._path, **warm_cache(dataset)}
     lines = [
         f"{target._path}: {report['cached']:,} of {report['files']:,} files cached, "
         f"{format_size(report['bytes'])}; {report['records']:,} records indexed"
@@ -95,7 +104,7 @@ def warm(
         lines.append(f"{report['in_place']:,} are local and uncompressed, and need no copy.")
     if report["no_room"]:
         lines.append(f"{report['no_room']:,} did not fit. Raise --limit, or use a larger disk.")
-    _print(report, as_json, lines)
+    show(report, as_json, lines)
 
 
 @app.command()
@@ -110,8 +119,8 @@ def verify(folder: Folder = None, as_json: Json = False) -> None:
         assert folder
         report = _datasets(folder, manage.verify(folder))
         damaged = [index for row in report["datasets"] for index in row["damaged"]]
-        lines = [*map(_dataset_line, report["datasets"]), f"{len(damaged):,} damaged in all"]
-    _print(report, as_json, lines)
+        lines = [*_dataset_lines(report["datasets"]), f"{len(damaged):,} damaged in all"]
+    show(report, as_json, lines)
     if damaged:
         raise typer.Exit(1)
 
@@ -141,7 +150,7 @@ def prune(
     )
     freed, left = format_size(report["bytes_freed"]), format_size(report["bytes"])
     line = f"{report['cache']}: removed {report['removed']:,} files, {freed}; {left} left"
-    _print(report, as_json, [line])
+    show(report, as_json, [line])
 
 
 @app.command()
@@ -153,9 +162,9 @@ def convert(
 ) -> None:
     """Copy a torch_xla CachedDataset folder into our format. Nothing is deleted."""
     report = manage.convert(source, destination, compress=compress)
-    lines = [_dataset_line(report)]
+    lines = list(_dataset_lines([report]))
     if report["reason"]:
         lines.append(f"  The first: {report['reason']}")
-    _print(report, as_json, lines)
+    show(report, as_json, lines)
     if report["damaged"]:
         raise typer.Exit(1)

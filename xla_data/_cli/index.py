@@ -2,15 +2,33 @@
 
 import contextlib
 import enum
-import json
 import sys
+from collections import Counter
+from collections.abc import Iterator
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
-from xla_data._cli.options import CacheFolder, CacheLimit, Json, Paths, file_cache
-from xla_data._formats.tfrecord.index.publish import publish
-from xla_data._storage.store import Storage
+from xla_data._blocks.dataset import FileDataset
+from xla_data._blocks.indexes import INDEX_COMMAND, SCANS_AT_ONCE, IndexCommand
+from xla_data._cli.opening import open_dataset
+from xla_data._cli.options import (
+    CacheFolder,
+    CacheLimit,
+    Columns,
+    Dtype,
+    Json,
+    Length,
+    Paths,
+    file_cache,
+    show,
+)
+from xla_data._errors import UsageError
+from xla_data._formats.tfrecord import text_index
+from xla_data._formats.tfrecord.dataset import TFRecordDataset
+from xla_data._parallel import in_parallel
+from xla_data._storage.files import basename, join
 
 
 class Executor(str, enum.Enum):
@@ -35,36 +53,72 @@ def command(
     cache: CacheFolder = None,
     limit: CacheLimit = None,
     executor: Annotated[Executor, typer.Option(help="Where to scan.")] = Executor.thread,
+    columns: Columns = None,
+    length: Length = None,
+    dtype: Dtype = None,
     as_json: Json = False,
 ) -> None:
-    """Index TFRecord files, so that a TFRecordDataset of them starts without a scan."""
-    storage = Storage()
-    with contextlib.redirect_stdout(sys.stderr):  # Ray prints the loss of a node.
-        report = publish(
-            storage,
-            storage.resolve(paths),
-            cache=file_cache(cache, limit),
-            index_dir=index_dir,
-            text=text,
-            force=force,
-            on_ray=executor is Executor.ray,
+    """Index data files, so that a dataset of them starts without a scan."""
+    token = INDEX_COMMAND.set(IndexCommand(force, on_ray=executor is Executor.ray))
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # Ray prints the loss of a node.
+            dataset = open_dataset(
+                paths,
+                columns=columns,
+                length=length,
+                dtype=dtype,
+                cache=file_cache(cache, limit),
+                index_dir=index_dir,
+            )
+    finally:
+        INDEX_COMMAND.reset(token)
+    if text:
+        _check_text_is_possible(dataset)
+    files = in_parallel(
+        lambda number: _finish(dataset, number, text), range(len(dataset._files)), SCANS_AT_ONCE
+    )
+    report = {"records": len(dataset), "index_dir": dataset._indexes.store.folder, "files": files}
+    show(report, as_json, _summary(report, text))
+
+
+def _check_text_is_possible(dataset: FileDataset) -> None:
+    if not isinstance(dataset, TFRecordDataset):
+        raise UsageError(f"--text is for TFRecord files, which {dataset._files[0].url} is not.")
+    name, times = Counter(basename(file.url) for file in dataset._files).most_common(1)[0]
+    if times > 1 and dataset._indexes.store.index_dir is not None:
+        raise UsageError(
+            f"{times} files are named {name}, so their text indexes would overwrite each "
+            "other. Index one folder at a time, each with its own --index-dir."
         )
-    print(json.dumps(report, indent=2) if as_json else _summary(report, text))
 
 
-def _summary(report: dict[str, Any], text: bool) -> str:
+def _finish(dataset: FileDataset, number: int, text: bool) -> dict[str, Any]:
+    indexes, file, text_url = dataset._indexes, dataset._files[number], None
+    # Reading all of a published index finds damage that its facts do not show.
+    index = indexes.exact(number) if number in indexes.facts else None
+    if text and index and not index.compressed:
+        folder = indexes.store.index_dir
+        text_url = (join(folder, basename(file.url)) if folder else file.url) + ".index"
+        with indexes.copies.storage.writer(text_url) as stream:
+            stream.write(text_index.render(np.asarray(index.offsets)))
+    return {
+        "url": file.url,
+        "records": int(dataset._table.counts[number]),
+        "bytes": file.size,
+        "compressed": bool(index and index.compressed),
+        "scanned": number in indexes.scanned,
+        "text_index": text_url,
+    }
+
+
+def _summary(report: dict[str, Any], text: bool) -> Iterator[str]:
     files = report["files"]
     scanned = sum(file["scanned"] for file in files)
-    lines = [
-        f"Files: {len(files):,} ({scanned:,} scanned, {len(files) - scanned:,} already indexed)",
-        f"Records: {report['records']:,}",
-        f"Indexes: {report['index_dir']}",
-    ]
+    yield f"Files: {len(files):,} ({scanned:,} scanned, {len(files) - scanned:,} already indexed)"
+    yield f"Records: {report['records']:,}"
+    yield f"Indexes: {report['index_dir']}"
     if text:
         written = [file["text_index"] for file in files if file["text_index"]]
-        lines.append(
-            f"Text indexes: {len(written):,}" + "".join(f", such as {u}" for u in written[:1])
-        )
+        yield f"Text indexes: {len(written):,}" + "".join(f", such as {u}" for u in written[:1])
         if left_out := len(files) - len(written):
-            lines.append(f"Compressed, which a text index cannot describe: {left_out:,}")
-    return "\n".join(lines)
+            yield f"Compressed, which a text index cannot describe: {left_out:,}"

@@ -1,10 +1,8 @@
 """Local copies of remote or compressed blocks and files, shared by the processes of a host."""
 
-import bisect
 import contextlib
 import errno
 import functools
-import itertools
 import json
 import os
 import time
@@ -19,9 +17,7 @@ import platformdirs
 from xla_data._errors import StorageError, UsageError
 from xla_data._parallel import cancellation
 from xla_data._storage.cache_space import (
-    LEDGER_BYTES,
     NO_LIMIT,
-    QUEUE_BYTES_EACH,
     CacheFullError,
     Disk,
     Space,
@@ -162,11 +158,6 @@ class FileCache:
                 self._limit, read_ledger(self._path).get("used", 0)
             )
 
-    def _count_fitting(self, entries: Iterable[tuple[str, int]]) -> int:
-        """How many of these (key, size), from the first on, it can hold at once."""
-        sizes = (QUEUE_BYTES_EACH + len(_note(key, 0, 0)) + size for key, size in entries)
-        return bisect.bisect(list(itertools.accumulate(sizes)), self._capacity() - LEDGER_BYTES)
-
     def _sweep_once(self) -> None:
         swept, self._swept = self._swept, True
         with contextlib.suppress(StorageError):  # A read will report that, if it matters.
@@ -306,7 +297,6 @@ class FileCache:
         size: int | None = None,
         *,
         reserve: int = 0,
-        due: float | None = None,
     ) -> Pin:
         """The copy under `key`, made from `make_chunks()` unless a process has it or is making it.
 

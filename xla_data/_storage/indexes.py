@@ -35,7 +35,7 @@ class IndexStore:
         strict: bool = False,
     ) -> None:
         self._storage = storage
-        self._strict = strict
+        self.strict = strict
         self._on_host = join(cache_root(), kind)
         self.index_dir = None if index_dir is None else normalize(index_dir)
         self._warned = False
@@ -134,7 +134,7 @@ class IndexStore:
                 stream.write(data)
         except (StorageError, OSError) as error:
             message = f"Indexes cannot be stored in {folder}: {error}"
-            if self._strict and folder == self.folder:
+            if self.strict and folder == self.folder:
                 raise StorageError(message) from error
             if not self._warned:
                 self._warned = True

@@ -33,11 +33,14 @@ class IncompleteDataset(TFRecordDataset):
         # It includes the shards' sizes, so a saved state would be refused for the wrong reason.
         self._refuse()
 
+    def _content_digest(self) -> NoReturn:
+        self._refuse()
+
     def _lookahead(self, upcoming: Upcoming) -> None:
         return None
 
     def _refuse(self) -> NoReturn:
-        files = self._shards.files
+        files = self._files
         missing = [file.url for file in files if is_absent(file)]
         raise NotFoundError(
             f"{missing[0]} is missing ({len(missing):,} of the split's {len(files):,} shards are), "

@@ -1,19 +1,25 @@
 """Random access to the records of TFRecord files."""
 
+import functools
 import hashlib
+import json
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from xla_data._errors import CorruptRecordError, UsageError, XlaDataWarning
+from xla_data._blocks.dataset import FileDataset
+from xla_data._errors import CorruptRecordError, UsageError, XlaDataError, XlaDataWarning
+from xla_data._formats.tfrecord.failures import DAMAGE, explain
 from xla_data._formats.tfrecord.features import Features
+from xla_data._formats.tfrecord.format import DAMAGED, TFRecordFormat
+from xla_data._formats.tfrecord.indexes import TFRecordIndexes
+from xla_data._formats.tfrecord.inference import feature_names
 from xla_data._formats.tfrecord.parser import Parser
-from xla_data._formats.tfrecord.shards import ShardSet
 from xla_data._native import _core
 from xla_data._ops.collate import collate
-from xla_data._ops.dataset import Dataset, Lookahead, RngKey, Upcoming
-from xla_data._order.order import Indices, Order, OrderRequest
+from xla_data._ops.rng import RngKey
+from xla_data._order.order import Indices
 from xla_data._order.permutation import derive_seed
 from xla_data._storage.file_cache import FileCache
 from xla_data._storage.files import PathLike, StoredFile
@@ -30,13 +36,13 @@ _TRIES_IN_FILE = 8
 _TRIES = 64
 
 
-class TFRecordDataset(Dataset):
+class TFRecordDataset(FileDataset):
     """The records of TFRecord files, plain or compressed, local or remote, in sorted file order.
 
     Args:
         paths: A file, folder, glob, `name@N`, brace range, or a list of them.
         features: What to parse, by name. Without it, a sample holds every feature that is set.
-        cache: Where copies of remote or compressed files go. None is the default cache.
+        cache: Where remote or compressed blocks go. None is the default cache.
         index_dir: A folder, local or remote, in which indexes are looked for and published.
             Without it they stay in this host's cache folder.
         storage_options: For fsspec or gcsfs.
@@ -54,11 +60,12 @@ class TFRecordDataset(Dataset):
         storage_options: Mapping[str, Any] | None = None,
         on_damage: OnDamage = "raise",
     ) -> None:
-        self._configure(features, on_damage)
         storage = Storage(storage_options)
-        self._shards = ShardSet(
-            storage, storage.resolve(paths), cache, index_dir=index_dir, skip_damage=self._skips
-        )
+        files = storage.resolve(paths)
+        format = self._configure(storage, files, features, on_damage)
+        indexes = TFRecordIndexes(storage, files, format, cache, index_dir)
+        indexes.find_facts()
+        self._open(indexes)
 
     @classmethod
     def _with_counts(
@@ -74,26 +81,27 @@ class TFRecordDataset(Dataset):
     ) -> "TFRecordDataset":
         """Scans nothing now. Each file is indexed, and held to its count, when it is first read."""
         self = cls.__new__(cls)
-        self._configure(features, on_damage)
-        self._shards = ShardSet(
-            storage, files, cache, index_dir=index_dir, counts=counts, skip_damage=self._skips
-        )
+        format = self._configure(storage, files, features, on_damage)
+        indexes = TFRecordIndexes(storage, files, format, cache, index_dir)
+        for number, rows in enumerate(counts):
+            indexes.claim(number, rows)
+        # Finding any record may take a download of its whole file, so a file goes to one host.
+        self._open(indexes, by_file=True)
         return self
 
-    def _configure(self, features: Features | None, on_damage: OnDamage) -> None:
+    def _configure(
+        self,
+        storage: Storage,
+        files: Sequence[StoredFile],
+        features: Features | None,
+        on_damage: OnDamage,
+    ) -> TFRecordFormat:
         if on_damage not in ("raise", "skip"):
             raise UsageError(f"on_damage must be 'raise' or 'skip', not {on_damage!r}.")
-        self._parser = Parser(features)
+        self._parser = Parser(features, functools.partial(feature_names, storage, files))
         self._skips = on_damage == "skip"
         self._reported: set[int] = set()
-
-    def __len__(self) -> int:
-        return len(self._shards)
-
-    def __repr__(self) -> str:
-        files = self._shards.files
-        where = files[0].url if len(files) == 1 else f"{len(files)} files"
-        return f"<TFRecordDataset of {len(self)} records in {where}>"
+        return TFRecordFormat(self._parser, self._skips)
 
     @property
     def _collates_like_torch(self) -> bool:
@@ -108,15 +116,18 @@ class TFRecordDataset(Dataset):
         return collate(self._samples(indices, rng_key))
 
     def _read(self, indices: Indices, parse: Callable[[_core.Selection], _Result]) -> _Result:
-        if not self._skips:
-            return self._shards.read(indices, parse)
+        try:
+            return self._read_rows(indices, parse)
+        except _core.RecordError as error:
+            if not self._skips:
+                raise self._explain(error, indices) from None
         chosen, tries = indices, Counter[int]()
         while True:
             try:
-                result = self._shards.read_unexplained(chosen, parse)
+                result = self._read_rows(chosen, parse)
             except _core.RecordError as error:
-                failure = self._shards.explain(error, chosen)
-                if not self._shards.is_damage(error, chosen):
+                failure = self._explain(error, chosen)
+                if self._diagnose(error, chosen)[0] not in DAMAGE:
                     raise failure from None
                 row = error.args[0]
                 if tries[row] == _TRIES:
@@ -135,37 +146,45 @@ class TFRecordDataset(Dataset):
 
     def _stand_in(self, index: int, attempt: int) -> int:
         """Depends on nothing but the index, so every rank, batch size and resumed run agrees."""
-        slot, record = self._shards.locate(index)
-        records, pick = int(self._shards.counts[slot]), derive_seed(index, attempt)
+        file, record = self._locate(index)
+        records, pick = int(self._table.counts[file]), derive_seed(index, attempt)
         if attempt < _TRIES_IN_FILE and records > 1:
             return index - record + (record + 1 + pick % (records - 1)) % records
         return pick % len(self)
 
     def _report(self, index: int, failure: Exception) -> None:
-        slot, _ = self._shards.locate(index)
-        if slot not in self._reported:
-            self._reported.add(slot)
+        file, _ = self._locate(index)
+        if file not in self._reported:
+            self._reported.add(file)
             warnings.warn(
                 f"{failure} Another record takes its place, as with any more damage in this file.",
                 XlaDataWarning,
                 stacklevel=2,
             )
 
-    def _origin(self, index: int) -> str:
-        return self._shards.origin(index)
+    def _explain(self, error: _core.RecordError, indices: Indices) -> XlaDataError:
+        return explain(*self._diagnose(error, indices))
 
-    def _shard_counts(self) -> Indices:
-        return self._shards.counts
+    def _diagnose(
+        self, error: _core.RecordError, indices: Indices
+    ) -> tuple[str, str, str, int, int]:
+        """The code and its detail, the file's URL, the record's number there, and its offset."""
+        row, code, detail = error.args
+        number, record = self._locate(int(indices[row]))
+        file, offsets = self._files[number], self._reader.offsets(number)
+        doubtful = code in (*DAMAGE, "misplaced") and self._table.in_place[number]
+        if doubtful and (now := self._indexes.copies.storage.find(file.url)) != file:
+            how = "was cut short" if now and now.size < file.size else "was written again"
+            code, detail = "changed", f"it {how}"
+        if code == "misplaced" and self._meta(number) == DAMAGED:
+            code = "truncated" if offsets[record + 1] == offsets[-1] else "length_crc"
+        return code, detail, file.url, record, int(offsets[record])
 
     def _identity(self) -> dict[str, Any]:
-        return {"kind": "tfrecord", **self._shards.identity()}
+        return super()._identity() | {"kind": "tfrecord"}
 
     def _fingerprint(self) -> str:
-        parts = (self._shards.fingerprint(), self._parser.fingerprint, self._skips)
+        """Stored caches and length indexes rely on this exact value."""
+        versions = json.dumps([(file.url, file.size, file.version) for file in self._files])
+        parts = hashlib.sha256(versions.encode()).hexdigest(), self._parser.fingerprint, self._skips
         return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-    def _order(self, request: OrderRequest) -> Order | None:
-        return self._shards.order(request)
-
-    def _lookahead(self, upcoming: Upcoming) -> Lookahead | None:
-        return self._shards.lookahead(upcoming)

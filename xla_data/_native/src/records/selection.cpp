@@ -89,16 +89,20 @@ void RecordReader::map_scattered() {
 // the file's time before its bytes, so asking after the read leaves no gap.
 void RecordReader::check_files() {
   std::vector<const File*> asked;  // a hash set
-  each_row_unchecked([&](size_t row) {
+  for (size_t row = extents_.size(); row--;) {
     const File* file = extents_[row].file;
-    if (!file || (framed_ && file->mtime_ns < 0)) return;
+    if (!file || (framed_ && file->mtime_ns < 0)) continue;
     if (asked.empty()) asked.resize(std::bit_ceil(2 * extents_.size()));
     size_t place = reinterpret_cast<uintptr_t>(file) * uint64_t{0x9E3779B97F4A7C15} >> 32;
-    for (; asked[place &= asked.size() - 1]; ++place) {
-      if (asked[place] == file) return;
+    while (asked[place &= asked.size() - 1] && asked[place] != file) ++place;
+    if (asked[place]) continue;
+    try {
+      check_unchanged(*(asked[place] = file));
+    } catch (Failure& failure) {
+      failure.row = row;
+      throw;
     }
-    check_unchanged(*(asked[place] = file));
-  });
+  }
 }
 
 // Inlined by force: GCC sees no effect in a function that only prefetches, and drops its calls.

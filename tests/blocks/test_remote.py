@@ -22,28 +22,13 @@ from tests.support.shards import (
     upload,
     write,
 )
+from xla_data import _parallel
+from xla_data._blocks import records
+from xla_data._blocks.warm import warm
 from xla_data._errors import XlaDataWarning
-from xla_data._formats.tfrecord.shards.warm import warm
-from xla_data._storage import ranges
+from xla_data._storage import store
 
 INDEXES = "gs://bucket/indexes"
-
-
-@pytest.fixture
-def server():
-    with gcs.server() as server:
-        yield server
-
-
-@pytest.fixture(autouse=True)
-def new_host(tmp_path, monkeypatch):
-    """Moves the test to a host with an empty cache folder."""
-
-    def move():
-        monkeypatch.setenv("XLA_DATA_CACHE", str(tmp_path / f"host-{random.getrandbits(64)}"))
-
-    move()
-    return move
 
 
 def data_sent(server):
@@ -99,7 +84,8 @@ def test_processes_of_a_host_share_the_indexing_even_without_room_to_cache(serve
     assert data_sent(server) == size_of(files)
 
 
-def test_with_published_indexes_the_first_batch_needs_no_whole_shard(server, new_host):
+def test_the_first_batch_does_not_wait_for_large_blocks(server, new_host, monkeypatch):
+    monkeypatch.setattr(records, "_FIRST_BATCH_BYTES", 0)
     files = shards([100] * 8, padding=100)
     path = published(server, files, new_host)
     finish = threading.Event()
@@ -116,6 +102,17 @@ def test_with_published_indexes_the_first_batch_needs_no_whole_shard(server, new
     assert data_sent(server) < size_of(files) / 8
     finish.set()
     assert sorted(first + loaded_ids(batches)) == list(range(800))
+
+
+def test_a_large_object_is_read_where_its_text_index_says_and_never_at_a_wrong_place(server):
+    framed = [record(number, 30_000) for number in range(100)]
+    path = upload(server, {"a": b"".join(framed), "a.index": text_index(framed).encode()})
+    assert ids(xd.TFRecordDataset(path, FEATURES), [50]) == [50]
+    assert server.sent["data/a"] < sum(map(len, framed)) / 2
+
+    server.put("data/a", b"".join([record(0, 29_999), *framed[1:-1], record(99, 30_001)]))
+    with pytest.raises(xd.XlaDataError, match="/a, record 50"):
+        xd.TFRecordDataset(path, FEATURES)[50]
 
 
 def test_text_indexes_give_the_length_and_a_shard_is_fetched_when_it_is_read(server):
@@ -206,11 +203,13 @@ def test_a_full_disk_falls_back_to_uncached_reads(server, monkeypatch, compress)
         assert sorted(loaded_ids(xd.DataLoader(dataset, 20, shuffle=True))) == list(range(40))
 
 
-def test_a_compressed_shard_larger_than_the_cache_says_what_to_do(tmp_path):
-    data = write(tmp_path / "data", {"a": gzip.compress(*shards([100], 100).values())})
+@pytest.mark.parametrize("memory", [1 << 30, 0], ids=["in memory", "inflated for each batch"])
+def test_a_compressed_shard_larger_than_the_cache_costs_only_speed(tmp_path, monkeypatch, memory):
+    monkeypatch.setattr(records, "MEMORY_BYTES", memory)
+    data = write(tmp_path / "data", {"a": gzip.compress(*shards([100], 30_000).values())})
     dataset = xd.TFRecordDataset(data, FEATURES, cache=xd.FileCache(tmp_path / "cache", 5000))
-    with pytest.raises(xd.XlaDataError, match=r"/a inflates to .*Raise the FileCache limit"):
-        dataset[0]
+    with pytest.warns(XlaDataWarning, match="This dataset needs 3.8 MB"):
+        assert ids(dataset, wanted := [99, 0, 34, 35, 34, 69]) == wanted
 
 
 @pytest.mark.filterwarnings("ignore::xla_data._errors.XlaDataWarning")
@@ -239,11 +238,13 @@ def test_a_foreign_shuffle_of_data_larger_than_the_cache_does_not_churn_it(
 def test_warm_caches_what_fits_and_says_what_does_not(server, tmp_path):
     files = shards([10] * 6, padding=2000)
     paths = [upload(server, files), write(tmp_path / "local", shards([3]))]
-    report = warm(paths, xd.FileCache(tmp_path / "small", size_of(files) * 3 // 5))
+    report = warm(
+        xd.TFRecordDataset(paths, cache=xd.FileCache(tmp_path / "small", size_of(files) * 3 // 5))
+    )
     assert [report[key] for key in ("records", "in_place", "cached", "no_room")] == [63, 1, 3, 3]
 
     cache = xd.FileCache(tmp_path / "large")
-    assert warm(paths, cache)["bytes"] == size_of(files)
+    assert warm(xd.TFRecordDataset(paths, cache=cache))["bytes"] == size_of(files)
     server.sent.clear()
     assert ids(xd.TFRecordDataset(paths[0], FEATURES, cache=cache)) == list(range(60))
     assert not server.sent
@@ -262,13 +263,13 @@ def test_a_byte_that_is_flipped_on_its_way_is_not_damage(server, tmp_path, limit
 def test_a_flip_that_breaks_inflating_before_the_checksum_is_known_is_not_damage(
     server, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(ranges, "RANGE_BYTES", 2048)
+    monkeypatch.setattr(store, "RANGE_BYTES", 2048)
     packed = {name: gzip.compress(data, 0) for name, data in shards([50], padding=200).items()}
     path = upload(server, packed)
     xd.TFRecordDataset(path, FEATURES)
     dataset = xd.TFRecordDataset(path, FEATURES, cache=xd.FileCache(tmp_path / "other"))
     server.flip_at = lambda length: 11  # In the first range, the length of the first block.
-    monkeypatch.setattr(ranges, "_FIRST_WINDOW", 1)
+    monkeypatch.setattr(_parallel, "_FIRST_WINDOW", 1)
     server.fail("flip")
     assert ids(dataset) == list(range(50))
 
@@ -279,7 +280,7 @@ def test_opening_a_dataset_frees_what_a_killed_download_had_booked(server, tmp_p
     (copy,) = tmp_path.glob("files/*.data")
     copy.rename(copy.with_suffix(".part"))
     xd.TFRecordDataset(path, FEATURES, cache=xd.FileCache(tmp_path / "files"))
-    assert os.listdir(tmp_path / "files") == ["xla-data-cache.json"]
+    assert not list(tmp_path.glob("files/xd-*"))
 
 
 @pytest.mark.filterwarnings("ignore:The cache at")
