@@ -156,7 +156,6 @@ def test_nodes_fill_a_bucket_themselves(cluster, bucket, monkeypatch, tmp_path):
     source.take_calls()
     cached.warmup(executor="ray")
     assert sorted(source.take_calls()) == list(range(150))
-    assert not [name for name in bucket.names() if name.endswith(".part")]
     monkeypatch.setenv("XLA_DATA_CACHE", str(tmp_path))
     alone = xd.CachedDataset(None, "gs://bucket/cache", storage_options=ANONYMOUS)
     assert_same(everything(alone), source.expected())

@@ -131,6 +131,6 @@ def check_objects(names):
     left = [
         name
         for name in names
-        if name.endswith(".part") or (name.endswith(".toc") and name[:-4] + ".seg" not in names)
+        if name.endswith("toc") and name.rpartition(".")[0] + ".seg" not in names
     ]
     require(not left, f"Partial uploads are left behind: {left}")

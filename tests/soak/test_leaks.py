@@ -105,7 +105,7 @@ def test_a_partial_file_fails(tmp_path, name):
         leaks.check_temp((tmp_path / name).parent, before)
 
 
-@pytest.mark.parametrize("name", ["cache/b.part", "cache/b.toc"])
+@pytest.mark.parametrize("name", ["cache/b.ztoc", "cache/b.toc"])
 def test_a_partial_upload_fails(name):
     whole = ["cache/cache.json", "cache/a.seg", "cache/a.toc"]
     leaks.check_objects(whole)

@@ -58,7 +58,6 @@ def _agrees(old: Opened, source: Source, found: Survey, wanted: Manifest) -> boo
     files_changed = found.modified > old.created
     if wanted.random:  # Frozen samples cannot be computed again.
         return same_code and not files_changed and old.manifest.random is not False
-    old.store.merge_parts()
     stored = np.flatnonzero(old.store.stored())
     if not len(stored):
         return same_code

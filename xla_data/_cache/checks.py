@@ -66,7 +66,7 @@ def first_change(
 
     with _generators_restored(found):
         for indices in chunks:
-            for index, stored in zip(indices.tolist(), store.read_each(indices), strict=True):
+            for index, stored in zip(indices.tolist(), store.peek(indices), strict=True):
                 if isinstance(stored, bytes) and not matches(index, inflate(stored)):
                     return int(index)
     return None
@@ -115,13 +115,12 @@ def _as_rng(generator: Any) -> _randomness.GlobalRng:
     if isinstance(generator, torch.Generator):
         return _randomness.torch_rng(generator)
     if isinstance(generator, random.Random):
-        return _randomness.GlobalRng(generator.getstate, generator.setstate, generator.seed)
+        return _randomness.GlobalRng(generator.getstate, generator.setstate)
     # NumPy's states hold arrays, which do not compare with ==.
     owner = getattr(generator, "bit_generator", generator)
     return _randomness.GlobalRng(
         lambda: pickle.dumps(owner.__getstate__()),
         lambda state: owner.__setstate__(pickle.loads(state)),
-        lambda seed: None,
     )
 
 

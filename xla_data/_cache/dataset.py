@@ -23,13 +23,17 @@ from xla_data._cache.warn_once import WarnOnce
 from xla_data._errors import CorruptRecordError, NotFoundError, StorageError, UsageError
 from xla_data._fingerprint.digest import fingerprint
 from xla_data._native import _core
-from xla_data._ops.dataset import Dataset, Lookahead, RngKey, Upcoming
+from xla_data._ops.dataset import Dataset
 from xla_data._ops.error_context import describe
-from xla_data._ops.lookahead import joined
-from xla_data._ops.rng import NO_EPOCH
+from xla_data._ops.lookahead import Lookahead, Upcoming, joined, translated
+from xla_data._ops.rng import NO_EPOCH, RngKey
+from xla_data._order import blocks
+from xla_data._order.choice import choose_order
+from xla_data._order.layout import BlockLayout
 from xla_data._order.order import Indices, Order, OrderRequest
+from xla_data._order.released import CACHE_LANES
 from xla_data._storage.file_cache import FileCache
-from xla_data._storage.files import PathLike, normalize
+from xla_data._storage.files import PathLike, is_local, normalize
 from xla_data._storage.store import Storage
 from xla_data._timing import count, stage
 
@@ -68,10 +72,11 @@ class CachedDataset(Dataset):
             raise UsageError(f"freeze must be True or False, not {freeze!r}.")
         if not isinstance(cache, FileCache | None):
             raise UsageError(f"cache must be a FileCache(path, limit) or None, not {cache!r}.")
-        place = CachePath(normalize(path), Storage(storage_options), cache)
         version = manifest.version_text(version)
-        self._storage = place.storage
         self._source = None if data_set is None else Source(data_set)
+        self._storage, url = Storage(storage_options), normalize(path)
+        layout = self._source.dataset._layout() if self._source and not is_local(url) else None
+        place = CachePath(url, self._storage, cache, layout)
         if self._source is None:
             opened = open_alone(place, version)
         else:
@@ -81,7 +86,7 @@ class CachedDataset(Dataset):
         self._created_at = opened.created if isinstance(opened.store, TorchXlaStore) else None
         self._rules = opened.manifest.collate
         self._compress = opened.manifest.compress if compress is None else bool(compress)
-        self._layout: Layout | None = None
+        self._last_layout: Layout | None = None
         """Of the last batch, if one gather could have made it: the guess for the next."""
         self._writable = True
         self._created = opened.unwritable is None
@@ -125,7 +130,7 @@ class CachedDataset(Dataset):
 
     def _collated(self, indices: Indices) -> Any:
         with stage("read"):
-            guess = self._layout
+            guess = self._last_layout
             if guess is not None and len(indices):
                 columns = self._store.read_all(indices, lambda s: stack.gather(s, guess, indices))
                 if columns is not None:
@@ -139,7 +144,7 @@ class CachedDataset(Dataset):
             # Misses pass through their payloads too, so that they cannot differ from hits.
             payloads = self._payloads(indices, found)
             layout = stack.shared_layout(payloads, self._rules)
-            self._layout = None if self._compress else layout
+            self._last_layout = None if self._compress else layout
             if layout is None:
                 return stack.collate_each(payloads, self._rules)
             columns = stack.gather(_core.Selection.of_payloads(payloads), layout, indices)
@@ -239,9 +244,26 @@ class CachedDataset(Dataset):
             "cached", facts.key, facts.fingerprint if keyed else (facts.id, self._created_at)
         )
 
+    def _user_objects(self) -> list[Any]:
+        return [] if self._source is None else self._source.dataset._user_objects()
+
+    def _layout(self) -> BlockLayout | None:
+        layout = self._store.layout()
+        return self._source.dataset._layout() if layout is None and self._source else layout
+
     def _order(self, request: OrderRequest) -> Order | None:
-        request = replace(request, indices="each once")
-        return self._store.order(request, None if self._source is None else self._source.dataset)
+        """The same whether the cache is full or not, since a run may resume after it has filled."""
+        saved_kind = request.shuffle and request.saved and request.saved.get("kind")
+        if saved_kind == CACHE_LANES:
+            return self._store.released_order(request)
+        layout = self._store.layout()
+        if self._source is not None and (layout is None or saved_kind != blocks.KIND):
+            if request.indices == "aliases":  # The store has no place for those.
+                request = replace(request, indices="repeats")
+            order = self._source.dataset._order(request)
+            if layout is None or (order and order.settings()["kind"] != blocks.KIND):
+                return order
+        return choose_order(request, layout, self._shard_counts)
 
     def _shard_counts(self) -> Indices:
         return (
@@ -253,11 +275,10 @@ class CachedDataset(Dataset):
     def _lookahead(self, upcoming: Upcoming) -> Lookahead | None:
         source = self._source
         if source is None or isinstance(self._store, TorchXlaStore) or self._store.stored().all():
+            self._flush()  # What a killed run left on this host.
             return self._store.lookahead(upcoming)
 
-        def misses(batch: int) -> Indices | None:
-            indices = upcoming(batch)
-            return None if indices is None else indices[self._store.missing(indices)]
+        misses = translated(upcoming, lambda indices: indices[self._store.missing(indices)])
 
         def both_sides() -> Iterator[Lookahead | None]:
             yield self._store.lookahead(upcoming)

@@ -10,8 +10,8 @@ from xla_data._cache.manifest import Manifest
 from xla_data._cache.remote import RemoteStore, shard_samples
 from xla_data._cache.store import Store
 from xla_data._cache.torch_xla_store import TorchXlaStore
-from xla_data._cache.uploaded import UploadedStore
 from xla_data._errors import StorageError
+from xla_data._order.layout import BlockLayout
 from xla_data._storage.file_cache import FileCache, default_cache
 from xla_data._storage.files import StoredFile, is_local, join
 from xla_data._storage.store import Storage
@@ -33,6 +33,7 @@ class CachePath:
     path: str
     storage: Storage
     file_cache: FileCache | None = None
+    source_layout: BlockLayout | None = None
 
     def manifests(self) -> dict[str, StoredFile]:
         return manifest.find_all(self.storage, self.path)
@@ -55,8 +56,7 @@ class CachePath:
     def create(self, facts: Manifest, sample_bytes: Callable[[], int]) -> Opened:
         folder, unwritable = facts.folder_under(self.path), None
         if not is_local(folder):
-            size = shard_samples(self.storage.list(folder, "0-"), sample_bytes)
-            facts = dataclasses.replace(facts, shard_samples=size)
+            facts = dataclasses.replace(facts, shard_samples=shard_samples(sample_bytes()))
         try:
             facts = manifest.establish(self.storage, folder, facts)
         except (OSError, StorageError) as error:
@@ -67,6 +67,4 @@ class CachePath:
         if is_local(folder):
             return LocalStore(folder, facts.length)
         cache = self.file_cache or default_cache()
-        if facts.shard_samples is None:
-            return UploadedStore(self.storage, cache, folder, facts.length)
-        return RemoteStore(self.storage, cache, folder, facts)
+        return RemoteStore(self.storage, cache, folder, facts, self.source_layout)

@@ -6,7 +6,6 @@ need no lock between them and none can leave the folder in a bad state by dying.
 
 import contextlib
 import os
-import secrets
 import threading
 import time
 import weakref
@@ -18,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xla_data._cache import segment
-from xla_data._cache.segment import CONTENTS, SEGMENT, Entries, SegmentWriter
+from xla_data._cache.segment import CONTENTS, PACKED_CONTENTS, SEGMENT, Entries, SegmentWriter
 from xla_data._cache.store import Damage, Found, Mask, Store, T, checked
 from xla_data._native import _core
 from xla_data._order.order import Indices
@@ -48,11 +47,13 @@ class _Segment:
 
 
 class LocalStore(Store):
-    """Holds the indices from `first` to `first + length`, at 16 bytes of memory each."""
+    """Takes 16 bytes of memory for each sample."""
 
-    def __init__(self, folder: str, length: int, first: int = 0) -> None:
+    def __init__(self, folder: str, length: int) -> None:
         self._folder = folder
-        self._first = first
+        self.opened = time.monotonic()
+        self.count = self.size = 0
+        """The samples and bytes that are known to be stored."""
         # Untyped rows, which NumPy moves in one piece rather than field by field.
         self._places = np.zeros(length, f"V{_PLACE.itemsize}")
         self._files = _core.Files()
@@ -71,7 +72,7 @@ class LocalStore(Store):
         self._writer: SegmentWriter | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LocalStore, (self._folder, len(self._places), self._first)
+        return LocalStore, (self._folder, len(self._places))
 
     def stored(self) -> Mask:
         self._refresh()
@@ -81,6 +82,9 @@ class LocalStore(Store):
         if look:
             self._refresh()
         return self._look_up(indices)["size"] == 0
+
+    def sizes(self, indices: Indices) -> Indices:
+        return self._look_up(indices)["size"].astype(np.int64)
 
     def read_all(self, indices: Indices, consume: Callable[[_core.Selection], T]) -> T | None:
         places = self._look_up(indices)
@@ -131,7 +135,7 @@ class LocalStore(Store):
 
     def _look_up(self, indices: Indices) -> NDArray[Any]:
         with self._lock:
-            return self._places.take(indices - self._first).view(_PLACE)
+            return self._places.take(indices).view(_PLACE)
 
     def _read(self, places: NDArray[Any], consume: Callable[[_core.Selection], T]) -> T:
         slots, starts, sizes = (places[name].astype(np.int64) for name in ("slot", "start", "size"))
@@ -150,12 +154,10 @@ class LocalStore(Store):
 
     def _open_writer(self) -> SegmentWriter:
         writer = self._writer
-        # Where a sample is stored twice, the later name wins, so a repair must get a later one.
+        # A repair must get a later name than the damage has.
         if writer is None or writer.size >= SEGMENT_BYTES or writer.name <= self._damaged:
             self._refresh()
-            numbers = [int(name[:8]) for name in self._names if name[:8].isdigit()]
-            name = f"{max(numbers, default=0) + 1:08d}-{secrets.token_hex(6)}"
-            writer = self._writer = SegmentWriter(self._folder, name)
+            writer = self._writer = SegmentWriter(self._folder, segment.next_name(self._names))
         return writer
 
     def _refresh(self) -> None:
@@ -163,7 +165,7 @@ class LocalStore(Store):
             for known in self._growing:
                 self._follow(known)
             for name in self._new_names():
-                self._adopt(name)
+                self._open_segment(name)
             self._growing = [known for known in self._growing if known.end < SEGMENT_BYTES]
 
     def _new_names(self) -> list[str]:
@@ -179,12 +181,15 @@ class LocalStore(Store):
         names = {file.removesuffix(SEGMENT) for file in files if file.endswith(SEGMENT)}
         return sorted(name for name in names - self._segments.keys() if name[0] != ".")
 
-    def _adopt(self, name: str) -> None:
+    def _open_segment(self, name: str) -> None:
         new = _Segment(len(self._names), os.path.join(self._folder, name))
         self._files.attach(new.slot, os.fsencode(new.path + SEGMENT))
         self._names.append(name)
         self._growing.append(new)
         self._follow(new)
+        with contextlib.suppress(OSError), open(new.path + PACKED_CONTENTS, "rb") as file:
+            size = os.path.getsize(new.path + SEGMENT)
+            self._enter(new, segment.unpack_entries(file.read()), size)
         # Samples that a killed writer never listed, or that a damaged table no longer does.
         with contextlib.suppress(OSError), open(new.path + SEGMENT, "rb") as file:
             start = file.seek(new.end)
@@ -210,11 +215,13 @@ class LocalStore(Store):
                     known.followed += used
 
     def _enter(self, known: _Segment, entries: Entries, file_size: int) -> None:
-        rows = entries["index"].astype(np.int64) - self._first
+        rows = entries["index"].astype(np.int64)
         ends = entries["start"].astype(np.int64) + entries["size"]
         sound = (rows >= 0) & (rows < len(self._places)) & (ends <= file_size)
         if not sound.all():
             entries, rows, ends = entries[sound], rows[sound], ends[sound]
+        self.count += int((self._places.take(rows).view(_PLACE)["size"] == 0).sum())
+        self.size += int(entries["size"].sum())
         entries["index"] = known.slot  # Which turns an entry into a place.
         self._places.put(rows, entries.view(self._places.dtype))
         known.end = int(ends.max(initial=known.end))

@@ -41,7 +41,7 @@ class Manifest:
     threads: int | None = None
     """Torch's, in the process that made the cache."""
     shard_samples: int | None = None
-    """Set where each segment holds this many consecutive samples, as in a bucket."""
+    """Of a cache made in a bucket: about how many samples fill a segment."""
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     """Tells this cache from one that is later made in its place."""
     key_version: int = 1

@@ -80,7 +80,7 @@ def open_for(place: CachePath, source: Source, options: Options) -> Opened:
         key_version=KEY_VERSION,
     )
     opened = _under_key(place, wanted)
-    random = dataset._is_random or found.random or (opened and opened.manifest.random)
+    random = dataset._is_random or found.random or (opened.manifest.random if opened else None)
     if random is None and (options.spot_check or found.may_draw):
         random = checks.is_random(source, found)
     if random and not options.freeze:

@@ -1,339 +1,295 @@
-"""A cache in a bucket: each object holds a fixed run of indices, so hosts need not coordinate.
+"""A cache in a bucket. Objects cannot grow, so each host uploads whole segments from its spool.
 
-Objects cannot grow. A host therefore gathers a shard's samples in a local spool, and uploads it
-when the last one is in. The order gives a shard to one rank, so that is the usual end. A shard that
-several hosts share is finished through pieces: at the end of a pass each uploads what it has and
-then takes in the others', so whichever comes last sees them all.
+Hosts need not coordinate: a sample that two of them compute is only stored twice.
 """
 
 import contextlib
+import functools
 import os
-import random
-import re
-import secrets
-import shutil
-from collections.abc import Callable, Iterable
-from typing import Any
+import threading
+import time
+from collections.abc import Callable
 
 import numpy as np
 
 from xla_data._cache import segment
-from xla_data._cache.locality import Locality
+from xla_data._cache.local import LocalStore
 from xla_data._cache.manifest import Manifest
-from xla_data._cache.remote_segments import Segments
-from xla_data._cache.segment import CONTENTS, SEGMENT
+from xla_data._cache.remote_segments import Catalog, Segment, SegmentRecords
+from xla_data._cache.segment import CONTENTS, PACKED_CONTENTS, SEGMENT
 from xla_data._cache.spool import Spool
-from xla_data._cache.store import Damage, Found, Mask, Store, T
-from xla_data._errors import StorageError
+from xla_data._cache.store import Damage, Found, Mask, Store, T, checked
+from xla_data._errors import CorruptRecordError, NotFoundError, StorageError
 from xla_data._native import _core
-from xla_data._ops.dataset import Dataset, Lookahead, Upcoming
+from xla_data._ops.lookahead import Lookahead, Upcoming, translated
+from xla_data._order import released
+from xla_data._order.edges import edges_of
+from xla_data._order.layout import BlockLayout, block_bytes
 from xla_data._order.order import Indices, Order, OrderRequest
+from xla_data._parallel import in_parallel
 from xla_data._storage.file_cache import FileCache, cache_root
 from xla_data._storage.files import StoredFile, basename, join
 from xla_data._storage.store import Storage
 
 SHARD_BYTES = 64 << 20
-_PIECE = ".part"
-_NAME = re.compile(r"0-(\d+)-(\d+)-(\d+)-\w+(\.seg|\.part)")
-"""The first index, the one past the last, and how many times the shard was repaired."""
-_OPEN_SPOOLS = 1024
+_SEGMENTS = (SEGMENT, ".part")
+_REQUESTS_AT_ONCE = 32
+_UPLOADS_AT_ONCE = 3
+_RELIST_SECONDS = 10.0
+_QUICK_LISTING_SECONDS = 0.5
 
 
-def shard_samples(stored: list[StoredFile], sample_bytes: Callable[[], int]) -> int:
-    """A power of two, so that hosts which measure a little differently still agree."""
-    names = [name for file in stored if (name := _NAME.fullmatch(basename(file.url)))]
-    if full := [size for name in names if (size := int(name[2]) - int(name[1])).bit_count() == 1]:
-        return max(full)
-    return 1 << max(SHARD_BYTES // (sample_bytes() + segment.FRAMING), 1).bit_length() - 1
+def shard_samples(sample_bytes: int) -> int:
+    """How many samples of this size make a segment: a power of two."""
+    return 1 << max(SHARD_BYTES // (sample_bytes + segment.FRAMING), 1).bit_length() - 1
 
 
 class RemoteStore(Store):
-    shard_samples: int
+    """A cache without `shard_samples` was filled on a disk and copied here. It is only read."""
 
-    def __init__(self, storage: Storage, cache: FileCache, folder: str, manifest: Manifest) -> None:
-        assert manifest.shard_samples is not None
-        self._arguments = storage, cache, folder, manifest
-        self._storage, self._folder, self._manifest = storage, folder, manifest
-        self._cache = cache
-        self.shard_samples = manifest.shard_samples
-        self._edges = np.append(np.arange(0, manifest.length, self.shard_samples), manifest.length)
-        self._spool_root = os.path.join(cache_root(), "filling", manifest.id)
-        self._spools: dict[int, Spool] = {}
-        self._uploaded: dict[int, StoredFile] = {}
-        self._is_uploaded = np.zeros(len(self._edges) - 1, bool)
-        self._pieces: dict[int, dict[str, StoredFile]] = {}
+    def __init__(
+        self,
+        storage: Storage,
+        cache: FileCache,
+        folder: str,
+        manifest: Manifest,
+        source_layout: BlockLayout | None,
+    ) -> None:
+        self._arguments = storage, cache, folder, manifest, source_layout
+        self._storage, self._cache, self._folder = storage, cache, folder
+        self._length, self.shard_samples = manifest.length, manifest.shard_samples
+        self._source_layout = source_layout
+        self._spool = Spool(os.path.join(cache_root(), "filling", manifest.id), manifest.length)
+        self._catalog = Catalog(manifest.length)
+        self._orphans: list[str] = []
+        """Tables of contents that have no segment."""
         self._damaged: set[int] = set()
-        self._being_replaced: dict[int, StoredFile] = {}
-        self._view: tuple[Segments, Indices] | None = None
-        self._listed = False
-        # By the nominal size of a shard, which does not change as the cache fills.
-        self._locality = Locality(np.diff(self._edges), cache._limit // SHARD_BYTES)
+        self._locks: dict[int, threading.RLock] = {}
+        self._listed_at, self._listing_seconds = -np.inf, 0.0
+        self._spool_version: object = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return RemoteStore, self._arguments
 
+    @property
+    def _lock(self) -> threading.RLock:
+        """A new one in each fork."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
     def stored(self) -> Mask:
-        if not self._is_uploaded.all():
+        # The spool first, or samples that are uploaded meanwhile would be in neither.
+        spooled = [store.stored() for store in self._spool.stores().values()]
+        if self._catalog.count < self._length:
             self._list()
-        stored = np.repeat(self._is_uploaded, np.diff(self._edges))
-        for shard in self._spooled():
-            spool = self._spool(shard)
-            stored[spool.indices] |= spool.store.stored()
-        return stored
+        return functools.reduce(np.logical_or, spooled, self._catalog.rows >= 0)
 
     def missing(self, indices: Indices, *, look: bool = False) -> Mask:
         if look:
-            self._look(indices, again=True)
-        return ~self._is_uploaded[indices // self.shard_samples]
+            self._list_if_due()
+        missing = self._catalog.rows[indices] < 0
+        for store in self._spool.stores().values() if missing.any() else ():
+            missing &= store.missing(indices, look=look)
+        return missing
 
     def read_all(self, indices: Indices, consume: Callable[[_core.Selection], T]) -> T | None:
-        if self.missing(indices).any():
+        catalog = self._catalog
+        rows = catalog.rows[indices]
+        if not len(rows) or rows.min() < 0:
             return None
-        segments, positions = self._locate(indices)
-        return segments.read_all(positions, consume)
+        try:
+            return self._records(catalog, int(rows.max())).consume(rows, consume)
+        except (_core.RecordError, CorruptRecordError, NotFoundError):
+            return None
+        except StorageError:
+            self._list()
+            if self._catalog is catalog:  # No segment was replaced, so the bucket is at fault.
+                raise
+            return None
 
     def read_each(self, indices: Indices) -> list[Found]:
-        self._look(indices)
-        found = self._read(indices, Segments.read_each)
-        if damaged := [row for row, one in enumerate(found) if isinstance(one, Damage)]:
-            self._list(np.unique(indices[damaged] // self.shard_samples).tolist())
-            found = self._read(indices, Segments.read_each)  # Someone may have repaired it.
-            self._damaged.update(int(indices[r]) for r in damaged if isinstance(found[r], Damage))
-        return found
-
-    def append(self, indices: Indices, payloads: list[bytes]) -> None:
-        for index in self._damaged.intersection(indices.tolist()):
-            self._reopen(index // self.shard_samples)
-            self._damaged.discard(index)
-        self._look(indices)
-        shards = indices // self.shard_samples
-        for shard in np.unique(shards[self.missing(indices)]).tolist():
-            rows = np.flatnonzero(shards == shard)
-            spool = self._spool(shard)
-            try:
-                spool.store.append(indices[rows], [payloads[row] for row in rows])
-            except FileNotFoundError:
-                continue  # Another process has just uploaded the shard.
-            if spool.store.stored().all():
-                self._upload(shard)
-
-    def flush(self) -> None:
-        if not (shards := self._spooled()):
-            return
-        # So that hosts which get here together finish different ones.
-        random.SystemRandom().shuffle(shards)
-        self._list(shards)
-        for shard in self._unfinished(shards):
-            self._upload(shard)
-        self._list(self._unfinished(shards))
-        for shard in self._unfinished(shards):
-            if self._take_in_pieces(shard):
-                self._upload(shard)
-
-    def merge_parts(self) -> None:
-        self._list()
-        for shard in self._unfinished(list(self._pieces)):
-            self._take_in_pieces(shard)
-
-    def clean_up(self) -> None:
-        files = self._storage.list(self._folder, "0-")
-        self._learn(files)
-        self._unfinished(self._spooled())
-        spent = [
-            piece.url
-            for shard, pieces in self._pieces.items()
-            for piece in pieces.values()
-            if _repairs(piece) <= _repairs(self._uploaded.get(shard))
-        ]
-        if self._is_uploaded.all():  # Until then, a table's segment may be on its way.
-            urls = {file.url for file in files}
-            tables = (url for url in urls if url.endswith(CONTENTS))
-            spent += [url for url in tables if url.removesuffix(CONTENTS) + SEGMENT not in urls]
-            with contextlib.suppress(OSError):
-                os.rmdir(self._spool_root)
-        with contextlib.suppress(StorageError):
-            for url in spent:
-                self._storage.remove(url)
-
-    def lock_folder(self) -> str:
-        os.makedirs(self._spool_root, exist_ok=True)
-        return self._spool_root
-
-    def order(self, request: OrderRequest, source: Dataset | None) -> Order | None:
-        return self._locality.order(request, source)
-
-    def lookahead(self, upcoming: Upcoming) -> Lookahead | None:
-        if not self._is_uploaded.all():
-            self._list()
-        if not self._uploaded:
-            return None
-        segments, shifts = self._segments()
-
-        def positions(batch: int) -> Indices | None:
-            if (indices := upcoming(batch)) is None:
-                return None
-            shift = shifts[indices // self.shard_samples]
-            return (indices - shift)[shift >= 0]
-
-        return self._locality.lookahead(segments.shards, positions)
-
-    def _read(
-        self, indices: Indices, read: Callable[[Segments, Indices, Indices], list[Found]]
-    ) -> list[Found]:
-        found: dict[int, Found] = {}
-        lacking = self.missing(indices)
-        if len(uploaded := indices[~lacking]):
-            segments, positions = self._locate(uploaded)
-            found.update(zip(uploaded.tolist(), read(segments, uploaded, positions), strict=True))
-        shards = indices // self.shard_samples
-        for shard in np.unique(shards[lacking]).tolist():
-            asked = indices[shards == shard]
-            pairs = zip(asked.tolist(), self._spool(shard).store.read_each(asked), strict=True)
-            found.update(pair for pair in pairs if isinstance(pair[1], bytes))
+        found = self._from_spool(indices[self._catalog.rows[indices] < 0])
+        rest = indices[~np.isin(indices, list(found))]
+        if (self._catalog.rows[rest] < 0).any():
+            self._list_if_due()
+        rest = rest[self._catalog.rows[rest] >= 0]
+        payloads = self.read_all(rest, _core.payloads)
+        if payloads is not None:
+            for index, payload in zip(rest.tolist(), payloads, strict=True):
+                found[index] = checked(index, payload, self._folder)
+        elif len(rest):
+            self._list()  # Another host may have repaired the damage.
+            found |= dict(zip(rest.tolist(), self.peek(rest), strict=True))
+        self._damaged.update(index for index, one in found.items() if isinstance(one, Damage))
         return [found.get(index) for index in indices.tolist()]
 
-    def _locate(self, indices: Indices) -> tuple[Segments, Indices]:
-        segments, shifts = self._segments()
-        if (shifts[indices // self.shard_samples] < 0).any():
-            segments, shifts = self._segments(renew=True)
-        return segments, indices - shifts[indices // self.shard_samples]
+    def peek(self, indices: Indices) -> list[Found]:
+        catalog = self._catalog
+        spooled = self._from_spool(indices[catalog.rows[indices] < 0])
 
-    def _segments(self, renew: bool = False) -> tuple[Segments, Indices]:
-        """The uploaded shards, and for each shard its first index less its first position."""
-        view = self._view
-        if view is None or renew or (self._is_uploaded.all() and (view[1] < 0).any()):
-            uploaded = dict(self._uploaded)
-            shards = sorted(uploaded)
-            files, counts = [uploaded[shard] for shard in shards], np.diff(self._edges)[shards]
-            segments = Segments(self._storage, self._cache, files, counts.tolist())
-            shifts = np.full(len(self._is_uploaded), -1)
-            shifts[shards] = self._edges[shards] - segments.firsts[:-1]
-            view = self._view = segments, shifts
-        return view
+        def read(index: int) -> Found:
+            if catalog.rows[index] < 0:
+                return spooled.get(index)
+            file, start, stop = catalog.locate(int(catalog.rows[index]))
+            payloads = segment.payloads_in(self._storage.read(file, start, stop))
+            if not payloads:
+                return Damage(f"{file.url} at byte {start}: its checksum does not match")
+            return checked(index, payloads[0], file.url)
 
-    def _look(self, indices: Indices, again: bool = False) -> None:
-        """Asks the bucket about these samples' shards, unless this process just has."""
-        shards = np.unique(indices[self.missing(indices)] // self.shard_samples).tolist()
-        spools = {shard: self._spools.get(shard) for shard in shards}
-        stale = [shard for shard, spool in spools.items() if not (spool and spool.is_current())]
-        self._list(shards if again else stale)
-        for shard in self._unfinished(stale):
-            self._spools.pop(shard, None)
-            with contextlib.suppress(OSError, StorageError):  # Neither may stop a read.
-                self._take_in_pieces(shard)
+        return in_parallel(read, indices.tolist(), _REQUESTS_AT_ONCE)
 
-    def _list(self, shards: list[int] | None = None) -> None:
-        if shards == []:
-            return
-        prefixes = ["0-"]
-        if self._listed and shards and len(shards) <= 2 + len(self._edges) // 200:
-            prefixes = [self._stem(shard) for shard in shards]
-        for prefix in prefixes:
-            self._learn(self._storage.list(self._folder, prefix))
-        self._listed = True
+    def append(self, indices: Indices, payloads: list[bytes]) -> None:
+        if self.shard_samples is None:
+            raise StorageError(
+                "it was filled on a disk and copied here, so it can only be read; finish it on a "
+                "disk and copy it again"
+            )
+        if not self._damaged.isdisjoint(indices.tolist()):
+            self._upload(indices, payloads)
+            self._damaged.difference_update(indices.tolist())
+        elif self._spool.append(indices, payloads) or self._is_all_computed():
+            self.flush()
 
-    def _learn(self, files: Iterable[StoredFile]) -> None:
-        for file in files:
-            name = _NAME.fullmatch(basename(file.url))
-            shard = int(name[1]) // self.shard_samples if name else len(self._edges)
-            if shard >= len(self._is_uploaded) or self._stem(shard) not in file.url:
-                continue
-            known = self._uploaded.get(shard)
-            if file.url.endswith(_PIECE):
-                self._pieces.setdefault(shard, {})[basename(file.url)] = file
-            elif _repairs(file) > _repairs(self._being_replaced.get(shard, known)) or (
-                known and known.url == file.url and known != file
-            ):
-                self._uploaded[shard] = file
-                self._view = None if known else self._view
-                self._being_replaced.pop(shard, None)
-                self._is_uploaded[shard] = True
+    def flush(self) -> None:
+        self._spool.drain(self._upload_spooled)
 
-    def _stem(self, shard: int) -> str:
-        return f"0-{self._edges[shard]:012d}-{self._edges[shard + 1]:012d}-"
+    def clean_up(self) -> None:
+        if not self._catalog.files or self._catalog.count < self._length:
+            return  # Until it is full, a table's segment may be on its way.
+        with contextlib.suppress(OSError, StorageError):
+            for url in self._orphans:
+                self._storage.remove(url)
+            self.flush()
+            os.rmdir(self._spool.root)
 
-    def _spooled(self) -> list[int]:
-        with contextlib.suppress(OSError):
-            return sorted(int(name) for name in os.listdir(self._spool_root) if name.isdigit())
-        return []
+    def lock_folder(self) -> str:
+        os.makedirs(self._spool.root, exist_ok=True)
+        return self._spool.root
 
-    def _spool(self, shard: int) -> Spool:
-        if (spool := self._spools.get(shard)) is None:
-            folder = os.path.join(self._spool_root, str(shard))
-            made = Spool(folder, *self._edges[shard : shard + 2].tolist())
-            spool = self._spools.setdefault(shard, made)
-            for old in list(self._spools)[:-_OPEN_SPOOLS]:
-                self._spools.pop(old, None)
-        return spool
+    def layout(self) -> BlockLayout | None:
+        """The same however full the cache is, since the order must be."""
+        if self.shard_samples is None:
+            if not self._length or not self.stored().all():
+                return None
+            catalog = self._catalog
+            return self._records(catalog, catalog.firsts[-1] - 1)._layout().select(catalog.rows)
+        source = self._source_layout
+        if source is not None and not source.local and source.stored is None:
+            return source  # Then the source's files are downloaded once too.
+        sample_bytes = SHARD_BYTES // self.shard_samples
+        each = max(block_bytes(self._length * sample_bytes) // sample_bytes, 1)
+        counts = _counts(self._length, each)
+        return BlockLayout(counts, counts * sample_bytes)
 
-    def _unfinished(self, shards: list[int]) -> list[int]:
-        """Those not uploaded. The others' spools have no more use, and are removed."""
-        for shard in shards:
-            if self._is_uploaded[shard]:
-                self._spools.pop(shard, None)
-                shutil.rmtree(os.path.join(self._spool_root, str(shard)), ignore_errors=True)
-        return [shard for shard in shards if not self._is_uploaded[shard]]
+    def released_order(self, request: OrderRequest) -> Order:
+        if self.shard_samples is not None:
+            return released.lanes(_counts(self._length, self.shard_samples), request)
+        self.stored()
+        rows, firsts = self._catalog.rows, self._catalog.firsts
+        counts = np.diff(np.searchsorted(np.sort(rows), firsts))
+        return released.lanes(counts, request, np.argsort(rows))
 
-    def _take_in_pieces(self, shard: int) -> bool:
-        """Tells whether the spool is complete."""
-        spool = self._spool(shard)
-        for name, piece in list(self._pieces.get(shard, {}).items()):
-            if not spool.noted(name):
-                with contextlib.suppress(FileNotFoundError):  # This host has just finished it.
-                    spool.take_in(self._read_if_there(piece))
-                    spool.note(name)
-        return bool(spool.store.stored().all())
+    def lookahead(self, upcoming: Upcoming) -> Lookahead | None:
+        if self._catalog.count < self._length:
+            self._list()
+        catalog = self._catalog
+        if not catalog.count:
+            return None
+        records = self._records(catalog, catalog.firsts[-1] - 1)
 
-    def _reopen(self, shard: int) -> None:
-        """Puts the sound samples of a damaged shard back in a spool, to be uploaded anew."""
-        if self._is_uploaded[shard]:
-            file = self._being_replaced[shard] = self._uploaded[shard]
-            self._is_uploaded[shard] = False
-            self._spools.pop(shard, None)
-            self._spool(shard).take_in(self._read_if_there(file))
+        def rows_of(indices: Indices) -> Indices:
+            rows: Indices = catalog.rows[indices]
+            return rows[(rows >= 0) & (rows < len(records))]
 
-    def _read_if_there(self, file: StoredFile) -> bytes:
-        """Whoever finishes a shard deletes its pieces, at any time after we listed them."""
-        try:
-            return self._storage.read(file)
-        except StorageError:
-            if self._storage.find(file.url) is not None:
-                raise
-            return b""
+        return records._lookahead(translated(upcoming, rows_of))
 
-    def _upload(self, shard: int) -> None:
-        """Uploads the spool: as the shard if it is complete, else as a piece if it has grown."""
-        spool = self._spool(shard)
-        with spool.locked() as there:
-            size = f"{spool.store.stored().sum()}.shared"
-            if spool.store.stored().all():
-                self._list([shard])
-            elif spool.noted(size):
-                return
-            if not there or not self._unfinished([shard]):
-                return
-            indices, payloads = spool.contents()
-            repairs = _repairs(self._being_replaced.get(shard)) + 1
-            name = f"{self._stem(shard)}{repairs:03d}-{secrets.token_hex(4)}"
-            if len(indices) == len(spool.indices):
-                self._put(
-                    name + CONTENTS, segment.frame_entries(segment.entries_for(indices, payloads))
-                )
-                self._put(name + SEGMENT, _core.frame(payloads))
-                self._list([shard])
-                self._unfinished([shard])
-                for piece in self._pieces.pop(shard, {}).values():
-                    self._storage.remove(piece.url)
-            elif payloads:
-                self._put(name + _PIECE, _core.frame(payloads))
-                spool.note(name + _PIECE)
-                spool.note(size)
+    def _records(self, catalog: Catalog, last_row: int) -> SegmentRecords:
+        if catalog.records is None or len(catalog.records) <= last_row:
+            with self._lock:
+                if catalog.records is None or len(catalog.records) <= last_row:
+                    layout = self.layout() if self.shard_samples else None
+                    edges = None if layout is None else edges_of(layout.counts)
+                    segments = list(catalog.segments)
+                    catalog.records = SegmentRecords(segments, self._storage, self._cache, edges)
+        return catalog.records
 
-    def _put(self, name: str, data: bytes) -> None:
-        with self._storage.writer(join(self._folder, name)) as file:
-            file.write(data)
+    def _from_spool(self, indices: Indices) -> dict[int, Found]:
+        found: dict[int, Found] = {}
+        for store in self._spool.stores().values() if len(indices) else ():
+            pairs = zip(indices.tolist(), store.read_each(indices), strict=True)
+            found.update(pair for pair in pairs if isinstance(pair[1], bytes))
+        return found
+
+    def _is_all_computed(self) -> bool:
+        """Another library's loader does not say when a pass ends."""
+        spooled = sum(store.count for store in self._spool.stores().values())
+        self._list_if_due()
+        return spooled + self._catalog.count >= self._length
+
+    def _list_if_due(self) -> None:
+        with self._lock:
+            quick = self._listing_seconds < _QUICK_LISTING_SECONDS
+            pause = max(_RELIST_SECONDS, 20 * self._listing_seconds)
+            uploaded = quick and self._spool.version() != self._spool_version
+            if uploaded or time.monotonic() - self._listed_at > pause:
+                self._list()
+
+    def _list(self) -> None:
+        with self._lock:
+            self._spool_version, start = self._spool.version(), time.monotonic()
+            files = {file.url: file for file in self._storage.list(self._folder)}
+            self._listing_seconds = time.monotonic() - start
+            catalog = self._catalog
+            if any(_is_replaced(known, files.get(url)) for url, known in catalog.files.items()):
+                catalog = Catalog(self._length)
+
+            def read(url: str) -> Segment:
+                stem = url.removesuffix(SEGMENT)
+                contents = files.get(stem + PACKED_CONTENTS) or files.get(stem + CONTENTS)
+                return Segment.read(self._storage, files[url], contents)
+
+            new = [url for url in files if url.endswith(_SEGMENTS) and url not in catalog.files]
+            for each in in_parallel(read, new, _REQUESTS_AT_ONCE):
+                catalog.add(each)
+            self._catalog, self._listed_at = catalog, time.monotonic()
+            self._orphans = [
+                url
+                for url in files
+                if url.endswith((CONTENTS, PACKED_CONTENTS))
+                and url.rpartition(".")[0] + SEGMENT not in files
+            ]
+
+    def _upload_spooled(self, store: LocalStore) -> None:
+        """In the order of the indices, so that the samples of a block lie together."""
+        self._list_if_due()
+        indices = np.flatnonzero(store.stored() & (self._catalog.rows < 0))
+        numbers = (store.sizes(indices).cumsum() - 1) // SHARD_BYTES
+
+        def upload(run: Indices) -> None:
+            found = store.read_each(run)
+            sound = np.array([isinstance(one, bytes) for one in found], bool)
+            if sound.any():
+                self._upload(run[sound], [one for one in found if isinstance(one, bytes)])
+
+        in_parallel(
+            upload, np.split(indices, np.flatnonzero(np.diff(numbers)) + 1), _UPLOADS_AT_ONCE
+        )
+
+    def _upload(self, indices: Indices, payloads: list[bytes]) -> None:
+        stem = join(self._folder, segment.next_name(map(basename, list(self._catalog.files))))
+        entries = segment.entries_for(indices, payloads)
+        with self._storage.writer(stem + PACKED_CONTENTS) as file:
+            file.write(segment.pack_entries(entries))
+        with self._storage.writer(stem + SEGMENT) as file:
+            file.write(_core.frame(payloads))
+        uploaded = self._storage.stat(stem + SEGMENT)
+        with self._lock:
+            if uploaded.url not in self._catalog.files:
+                self._catalog.add(Segment.of(uploaded, entries))
 
 
-def _repairs(file: StoredFile | None) -> int:
-    name = file and _NAME.fullmatch(basename(file.url))
-    return int(name[3]) if name else -1
+def _is_replaced(known: StoredFile, listed: StoredFile | None) -> bool:
+    return listed is None or (listed.size, listed.version) != (known.size, known.version)
+
+
+def _counts(length: int, each: int) -> Indices:
+    return np.diff(np.append(np.arange(0, length, each), length))

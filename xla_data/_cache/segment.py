@@ -1,11 +1,14 @@
 """One segment: framed payloads in NAME.seg, and in NAME.toc the list of where each lies.
 
 Both files only grow, and the samples are written before their entries. A table of contents is
-therefore never ahead of its segment, and whatever it lacks can be found by scanning.
+therefore never ahead of its segment, and whatever it lacks can be found by scanning. A segment
+in a bucket is written once, and has the smaller NAME.ztoc instead, which every host downloads.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+import secrets
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,7 @@ from xla_data._cache.codec.layout import INDEX
 from xla_data._native import _core
 from xla_data._order.order import Indices
 
-SEGMENT, CONTENTS = ".seg", ".toc"
+SEGMENT, CONTENTS, PACKED_CONTENTS = ".seg", ".toc", ".ztoc"
 FRAMING = 16
 ENTRY = np.dtype([("index", "<u8"), ("start", "<u4"), ("size", "<u4")])
 Entries = NDArray[Any]
@@ -23,6 +26,12 @@ Entries = NDArray[Any]
 _ENTRIES_PER_RECORD = 1 << 16
 CONTENTS_BLOCK = 2 * _ENTRIES_PER_RECORD * ENTRY.itemsize
 """A read of this many bytes holds at least one whole record of a table of contents."""
+
+
+def next_name(names: Iterable[str]) -> str:
+    """One that sorts after these. Where a sample is stored twice, the later name wins."""
+    numbers = [int(name[:8]) for name in names if name[:8].isdigit()]
+    return f"{max(numbers, default=0) + 1:08d}-{secrets.token_hex(6)}"
 
 
 def entries_for(indices: Indices, payloads: Sequence[bytes], start: int = 0) -> Entries:
@@ -49,6 +58,23 @@ def parse_entries(data: bytes) -> tuple[Entries, int]:
     return raw[: len(raw) - len(raw) % ENTRY.itemsize].view(ENTRY), int(offsets[-1])
 
 
+def pack_entries(entries: Entries) -> bytes:
+    """The steps between indices, then the sizes, as deflated planes of the bytes of int64."""
+    steps = np.diff(entries["index"].astype(np.int64), prepend=0)
+    words = np.concatenate([steps, entries["size"]]).astype("<i8")
+    return zlib.compress(words.view(np.uint8).reshape(-1, 8).T.tobytes())
+
+
+def unpack_entries(data: bytes) -> Entries:
+    """No entries where the data is damaged."""
+    try:
+        planes = np.frombuffer(zlib.decompress(data), np.uint8).reshape(8, -1)
+        steps, sizes = planes.T.copy().view("<i8").reshape(2, -1)
+    except (zlib.error, ValueError):
+        return np.empty(0, ENTRY)
+    return _entries(steps.cumsum(), sizes.cumsum() - sizes, sizes)
+
+
 def _select(data: bytes, offsets: Indices) -> _core.Selection:
     slots = np.zeros(len(offsets) - 1, np.int64)
     return _core.Selection.of_buffers([data], slots, offsets[:-1], np.diff(offsets))
@@ -71,12 +97,9 @@ def salvage(data: bytes, start: int = 0) -> Iterator[Entries]:
         at = _core.find_header(data, at + int(offsets[-1]) + (size if why == "payload_crc" else 1))
 
 
-def records_in(data: bytes) -> tuple[Indices, list[bytes]]:
-    """The index and payload of every sound record in these bytes."""
-    entries = np.concatenate(list(salvage(data)))
-    indices, starts, sizes = (entries[name].astype(np.int64) for name in ("index", "start", "size"))
-    selection = _core.Selection.of_buffers([data], np.zeros_like(starts), starts, sizes)
-    return indices, _core.payloads(selection)
+def payloads_in(data: bytes) -> list[bytes]:
+    """Of the sound records at the front of these bytes."""
+    return _core.payloads(_select(data, _core.scan(data)[0]))
 
 
 class SegmentWriter:

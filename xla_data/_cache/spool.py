@@ -1,61 +1,65 @@
-"""Where a host gathers the samples of one shard until it can be uploaded whole."""
+"""Where a host's processes gather samples until they are uploaded.
+
+Each subfolder is a local store. Writers hold a shared lock on the one that they append to. Whoever
+uploads one holds an exclusive lock until it is deleted, so writers move on to a new one meanwhile.
+"""
 
 import contextlib
 import os
+import secrets
+import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 
-import numpy as np
-
-from xla_data._cache import segment
 from xla_data._cache.local import LocalStore
 from xla_data._order.order import Indices
 from xla_data._storage.locks import LockedFile
 
-_RECHECK_SECONDS = 60.0
+MOST_BYTES = 4 << 30
+"""About what the block order has in use at a time, so that most blocks are uploaded in one run."""
+_MOST_SECONDS = 1800
 
 
 class Spool:
-    """A local store that the host's processes share, with notes of what was done with it."""
+    def __init__(self, root: str, length: int) -> None:
+        self.root, self._length = root, length
+        self._stores: dict[str, LocalStore] = {}
 
-    def __init__(self, folder: str, first: int, stop: int) -> None:
-        self.indices = np.arange(first, stop)
-        self.store = LocalStore(folder, stop - first, first)
-        self._folder = folder
-        self._opened = time.monotonic()
-        with contextlib.suppress(OSError):  # The first append reports that.
-            os.makedirs(folder, exist_ok=True)
-        self._made = os.path.isdir(folder)
+    def stores(self) -> dict[str, LocalStore]:
+        """By folder."""
+        try:
+            folders = [os.path.join(self.root, name) for name in sorted(os.listdir(self.root))]
+        except OSError:
+            folders = []
+        known = self._stores
+        self._stores = {each: known.get(each) or LocalStore(each, self._length) for each in folders}
+        return self._stores
 
-    def is_current(self) -> bool:
-        """False when the shard may have been uploaded since, by this host or by another."""
-        recent = time.monotonic() - self._opened < _RECHECK_SECONDS
-        return recent and self._made == os.path.isdir(self._folder)
+    def version(self) -> object:
+        """Changes when a process of this host has uploaded."""
+        with contextlib.suppress(OSError):
+            return os.stat(self.root).st_mtime_ns, sorted(os.listdir(self.root))
+        return None
 
-    def take_in(self, data: bytes) -> None:
-        """Adds the sound records in these bytes."""
-        indices, payloads = segment.records_in(data)
-        new = np.isin(indices, self.indices[~self.store.stored()])
-        self.store.append(indices[new], [payloads[row] for row in np.flatnonzero(new)])
+    def append(self, indices: Indices, payloads: list[bytes]) -> bool:
+        """Tells whether it is time to upload."""
+        while True:
+            for folder, store in self.stores().items():
+                with (
+                    contextlib.suppress(FileNotFoundError),
+                    LockedFile(folder, os.O_RDONLY) as file,
+                ):
+                    if file.lock(shared=True, wait=False):
+                        store.append(indices, payloads)
+                        room = min(MOST_BYTES, shutil.disk_usage(folder).free // 4)
+                        return store.size > room or time.monotonic() - store.opened > _MOST_SECONDS
+            os.makedirs(os.path.join(self.root, secrets.token_hex(8)))
 
-    def contents(self) -> tuple[Indices, list[bytes]]:
-        """In the order of their indices."""
-        found = self.store.read_each(self.indices)
-        sound = np.array([isinstance(one, bytes) for one in found])
-        return self.indices[sound], [one for one in found if isinstance(one, bytes)]
-
-    def noted(self, fact: str) -> bool:
-        return os.path.exists(os.path.join(self._folder, fact))
-
-    def note(self, fact: str) -> None:
-        # The folder goes when any process of this host finds the shard uploaded.
-        with contextlib.suppress(FileNotFoundError), open(os.path.join(self._folder, fact), "w"):
-            pass
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[bool]:
-        """Tells whether the spool is still there once this process has it to itself."""
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(FileNotFoundError):
-                stack.enter_context(LockedFile(self._folder, os.O_RDONLY)).lock()
-            yield os.path.isdir(self._folder)
+    def drain(self, upload: Callable[[LocalStore], None]) -> None:
+        """Also waits for what other processes are uploading."""
+        for folder, store in self.stores().items():
+            with contextlib.suppress(FileNotFoundError), LockedFile(folder, os.O_RDONLY) as file:
+                file.lock()
+                if os.path.isdir(folder):
+                    upload(store)
+                    shutil.rmtree(folder)

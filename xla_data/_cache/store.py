@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from xla_data._cache.codec.decode import index_of
 from xla_data._native import _core
-from xla_data._ops.dataset import Dataset, Lookahead, Upcoming
+from xla_data._ops.lookahead import Lookahead, Upcoming
+from xla_data._order.layout import BlockLayout
 from xla_data._order.order import Indices, Order, OrderRequest
 
 T = TypeVar("T")
@@ -53,12 +54,12 @@ class Store(ABC):
         """`consume` of all these records at once. None sends the caller to `read_each`."""
         return None
 
+    def peek(self, indices: Indices) -> list[Found]:
+        """As `read_each`, for samples whose neighbours will not be wanted."""
+        return self.read_each(indices)
+
     def flush(self) -> None:
         """Lets other hosts see what this one has appended."""
-        return None
-
-    def merge_parts(self) -> None:
-        """Fetches what other hosts have flushed, so that `stored` covers it."""
         return None
 
     def clean_up(self) -> None:
@@ -69,9 +70,13 @@ class Store(ABC):
         """A local folder that all this host's writers share, for them to lock."""
         return None
 
-    def order(self, request: OrderRequest, source: Dataset | None) -> Order | None:
-        # Full or not, it is the source's: the order must not change under a run that resumes.
-        return None if source is None else source._order(request)
+    def layout(self) -> BlockLayout | None:
+        """The blocks in which samples are downloaded, if they are."""
+        return None
+
+    def released_order(self, request: OrderRequest) -> Order | None:
+        """The order of a state that release 0.1 saved over a cache in a bucket."""
+        return None
 
     def lookahead(self, upcoming: Upcoming) -> Lookahead | None:
         return None

@@ -93,8 +93,12 @@ def run(
         filler = _Filler(folder, store, source, compress)
         with progress("Filling the cache", len(stored)) as advance:
             advance(int(stored.sum()))
+            unflushed = 0
             for done in _fill(filler, np.flatnonzero(~stored), executor, workers):
                 advance(done)
+                if store.shard_samples and (unflushed := unflushed + done) >= store.shard_samples:
+                    filler.flush()  # While the workers go on.
+                    unflushed = 0
         filler.flush()
         if not store.stored().all():
             raise StorageError(
@@ -137,7 +141,6 @@ def _fill(filler: _Filler, gaps: Indices, executor: str, workers: int | None) ->
     if executor == "process" and filler.folder.startswith("memory://"):
         executor = "thread"  # What a fork wrote there would end with it.
     if executor == "ray" and filler.store.shard_samples:
-        filler.flush()  # So that a node can finish what this host began.
         yield from parallel_map(filler.fill_shard, shards, "ray", workers)
     elif executor == "ray":
         # The nodes may not see this folder, so the samples come back here.

@@ -39,8 +39,6 @@ class OrderRequest:
     "repeats" lets an index stand in for another. "aliases" also allows indices beyond the length,
     which only the dataset itself can read, so a caller with a table of its own must not pass it on.
     """
-    whole_shards: bool = False
-    """For a caller that lays its own samples out by shard, and so gains nothing from slices."""
 
 
 class Order(Protocol):

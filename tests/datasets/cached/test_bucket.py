@@ -13,9 +13,8 @@ import xla_data as xd
 from tests.datasets.cached.sources import Drifting, Rows, assert_same, batch_of, everything
 from tests.datasets.cached.test_folders import write_legacy
 from tests.support import gcs
-from xla_data._cache import local, manage, remote
+from xla_data._cache import local, manage, remote, spool
 from xla_data._errors import XlaDataWarning
-from xla_data._formats.tfrecord.shards import ShardSet
 
 URL = "gs://bucket/decoded"
 ANONYMOUS = {"token": "anon"}
@@ -56,8 +55,8 @@ def named(server, suffix):
     return [name for name in server.names() if name.endswith(suffix)]
 
 
-def labels(dataset, **options):
-    with contextlib.closing(xd.DataLoader(dataset, shuffle=True, seed=1, **options)) as loader:
+def labels(dataset, seed=1, **options):
+    with contextlib.closing(xd.DataLoader(dataset, shuffle=True, seed=seed, **options)) as loader:
         return [y for batch in loader for y in batch["y"].tolist()]
 
 
@@ -66,7 +65,7 @@ def test_one_host_warms_a_cache_of_few_objects_for_all(server, host, tmp_path, e
     source = rows(log=tmp_path / "log")
     host(source, compress=compress).warmup(executor=executor, num_workers=2)
     assert sorted(source.take_calls()) == list(range(len(source)))
-    assert len(server.names()) == 1 + 2 * 11
+    assert len(server.names()) <= 1 + 2 * 24
     assert not list(tmp_path.glob("host-*/filling/*/*"))
     for cached in host(None), pickle.loads(pickle.dumps(host(source))):
         for _ in range(2):
@@ -90,7 +89,7 @@ def test_reading_in_any_order_computes_each_sample_once(server, host):
     assert_same(everything(host(None)), source.expected())
 
 
-@pytest.mark.parametrize("length", [16, 20 * SHARD + 16])
+@pytest.mark.parametrize("length", [16, 5 * SHARD + 16])
 def test_hosts_fill_one_cache_in_their_first_epoch(server, host, length):
     source = rows(length)
     hosts = [host(source) for _ in range(2)]
@@ -99,13 +98,12 @@ def test_hosts_fill_one_cache_in_their_first_epoch(server, host, length):
             host(None)
         labels(cached, global_batch_size=16, rank=rank, world_size=2, executor="thread")
     assert sorted(source.take_calls()) == list(range(length))
-    assert named(server, ".part") == []
     assert_same(everything(host(None)), source.expected())
 
 
 @pytest.mark.parametrize("copied", [False, True])
 def test_each_host_downloads_its_own_share(server, host, tmp_path, monkeypatch, copied):
-    source = rows(64 * SHARD)
+    source = rows(8 * SHARD)
     if copied:
         monkeypatch.setattr(local, "SEGMENT_BYTES", 30_000)
         cached = xd.CachedDataset(source, tmp_path / "disk")
@@ -113,24 +111,24 @@ def test_each_host_downloads_its_own_share(server, host, tmp_path, monkeypatch, 
             batch_of(cached, indices.tolist())
         for path in (tmp_path / "disk").glob("*/*"):
             server.put(f"decoded/{path.parent.name}/{path.name}", path.read_bytes())
-    else:
-        host(source).warmup()
+    else:  # In the order of a first epoch, by other hosts than will read it.
+        for rank in range(2):
+            labels(host(source), global_batch_size=32, rank=rank, world_size=2, seed=2)
     stored = sum(len(server.get(name)) for name in named(server, ".seg"))
     before, seen = server.bytes_sent, []
     for rank in range(2):
-        cached = host(None, limit=14 * SHARD_BYTES)
+        cached = host(None)
         seen += labels(cached, global_batch_size=16, rank=rank, world_size=2)
     assert sorted(seen) == list(range(len(source)))
     assert seen != sorted(seen)
-    assert stored <= server.bytes_sent - before <= 1.25 * stored
+    assert stored <= server.bytes_sent - before <= 1.1 * stored
 
 
-@pytest.mark.filterwarnings("ignore:.*no room")  # The saved order was planned for a larger cache.
 def test_a_run_resumes_in_the_same_order_once_the_cache_is_full(server, host):
     def loader(cached):
         return contextlib.closing(xd.DataLoader(cached, 8, shuffle=True, seed=3, executor="thread"))
 
-    source = rows()
+    source = rows(2 * SHARD)
     with loader(host(source)) as first:
         batches = iter(first)
         next(batches)
@@ -141,27 +139,31 @@ def test_a_run_resumes_in_the_same_order_once_the_cache_is_full(server, host):
         assert [batch["y"].tolist() for batch in second] == rest
 
 
-@pytest.mark.filterwarnings("error::xla_data._errors.XlaDataWarning")
-@pytest.mark.parametrize("step", ["read", "flush"])
-def test_a_piece_may_vanish_once_it_is_listed(server, host, monkeypatch, step):
-    source = rows(SHARD)
-    early, late, finisher = host(source), host(source), host(source)
-    if step == "flush":
-        late[1]
-    early[0]
-    early._flush()
-    read = late._storage.read
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_a_host_uploads_as_it_goes_and_computes_nothing_twice(
+    server, host, tmp_path, monkeypatch, executor
+):
+    monkeypatch.setattr(spool, "MOST_BYTES", SHARD_BYTES)
+    source = rows(6 * SHARD, log=tmp_path / "log")
+    cached = host(source)
+    with xd.DataLoader(cached, 8, shuffle=True, executor=executor, num_workers=2) as loader:
+        for _ in range(2):
+            seen = []
+            for batch in loader:
+                seen += batch["y"].tolist()
+                if len(seen) == 5 * SHARD:
+                    assert named(server, ".seg")
+            assert sorted(seen) == list(range(len(source)))
+    assert sorted(source.take_calls()) == list(range(len(source)))
+    assert_same(everything(host(None)), source.expected())
 
-    def finish_first(file, *bounds):
-        if file.url.endswith(".part") and named(server, ".part"):
-            finisher.warmup(num_workers=0)
-        return read(file, *bounds)
 
-    monkeypatch.setattr(late._storage, "read", finish_first)
-    late._flush()
-    assert late[2]["y"] == 2
-    assert len(named(server, ".seg")) == 1
-    assert_same(everything(late), source.expected())
+def test_a_lost_or_damaged_table_of_contents_loses_no_sample(server, host):
+    host(source := rows(3 * SHARD)).warmup(num_workers=0)
+    first, second, *_ = named(server, ".ztoc")
+    server.put(first, server.get(first)[:-1])
+    del server.objects[second]
+    assert_same(everything(host(None)), source.expected())
 
 
 def test_the_check_on_opening_downloads_no_shard(server, host):
@@ -174,17 +176,26 @@ def test_the_check_on_opening_downloads_no_shard(server, host):
         host(source)
 
 
-@pytest.mark.parametrize("harm", ["flip", "cut"])
-def test_a_damaged_shard_is_an_error_until_a_host_repairs_it(server, host, harm):
-    source = rows(3 * SHARD)
+def test_a_segment_that_is_cut_short_is_filled_again(server, host):
+    host(source := rows(3 * SHARD)).warmup()
+    name = named(server, ".seg")[0]
+    server.put(name, server.get(name)[:-50])
+    with pytest.raises(xd.XlaDataError, match="holds 95 of its 96"):
+        host(None)
     host(source).warmup()
+    assert len(source.take_calls()) == 1
+    assert_same(everything(host(None)), source.expected())
+
+
+def test_a_damaged_sample_is_an_error_until_a_host_repairs_it(server, host):
+    host(source := rows(3 * SHARD)).warmup()
     name = named(server, ".seg")[1]
     data = server.get(name)
-    server.put(name, data[:-50] + (b"" if harm == "cut" else b"\xff" + data[-49:]))
+    server.put(name, data[:1200] + b"\xff" + data[1201:])
     alone = host(None)
     with pytest.raises(xd.XlaDataError, match=f"damaged: gs://bucket/{re.escape(name)}"):
-        alone[2 * SHARD - 1]
-    assert 2 * SHARD - 1 in manage.verify(URL, ANONYMOUS)[0]["damaged"]
+        everything(alone)
+    assert len(manage.verify(URL, ANONYMOUS)[0]["damaged"]) == 1
     with pytest.warns(XlaDataWarning, match="damaged"):
         assert_same(everything(host(source)), source.expected())
     for cached in alone, host(None):
@@ -223,7 +234,7 @@ def test_a_torch_xla_folder_in_a_bucket_opens_and_converts(server, host, tmp_pat
 
 
 def test_a_source_in_a_bucket_keeps_its_own_locality_while_the_cache_fills(server, host, tmp_path):
-    for shard in range(24):
+    for shard in range(6):
         with xd.TFRecordWriter(path := tmp_path / "shard") as writer:
             for y in range(shard * SHARD, (shard + 1) * SHARD):
                 writer.write({"y": y, "raw": bytes(1000)})
@@ -240,14 +251,12 @@ def test_a_source_in_a_bucket_keeps_its_own_locality_while_the_cache_fills(serve
         return sum(size for name, size in server.sent.items() if name.startswith("raw/"))
 
     options = {"global_batch_size": 16, "world_size": 2}
-    # A cache in a bucket takes the order that its source has when shards stay whole.
-    with mock.patch.object(ShardSet, "_can_slice", return_value=False):
-        expected = [labels(on_a_host(0), rank=rank, **options) for rank in range(2)]
+    expected = [labels(on_a_host(0), rank=rank, **options) for rank in range(2)]
     hosts = [host(on_a_host(number)) for number in (1, 2)]
     before = raw_bytes()
     assert [labels(hosts[rank], rank=rank, **options) for rank in range(2)] == expected
-    assert raw_bytes() - before <= 1.25 * 24 * path.stat().st_size
-    assert [int(sample["y"]) for sample in everything(host(None))] == list(range(24 * SHARD))
+    assert raw_bytes() - before <= 1.25 * 6 * path.stat().st_size
+    assert [int(sample["y"]) for sample in everything(host(None))] == list(range(6 * SHARD))
 
 
 def test_hosts_that_start_a_cache_together_follow_the_first_manifest(server, host):
@@ -265,17 +274,14 @@ def test_a_manifest_that_is_replaced_while_it_is_opened_is_read_again(server, ho
 def test_opening_removes_what_killed_writers_left(server, host, tmp_path):
     cached = host(rows())
     batch_of(cached, [0, 1])
-    cached._flush()
-    (piece,) = named(server, ".part")
-    left = {piece: server.get(piece), piece.replace(".part", ".toc"): b""}
+    orphan = named(server, "cache.json")[0].replace("cache.json", "00000001-0.ztoc")
+    server.put(orphan, b"")
     xd.CachedDataset(rows(), URL)
-    assert named(server, ".part") == [piece]
-    assert list(tmp_path.glob("host-0/filling/*/0"))
+    assert orphan in server.names()
+    assert list(tmp_path.glob("host-0/filling/*/*"))
 
     host(rows()).warmup(executor="thread")
-    full = server.names()
-    for name, data in left.items():
-        server.put(name, data)
+    full = [name for name in server.names() if name != orphan]
     with mock.patch.dict("os.environ", XLA_DATA_CACHE=str(tmp_path / "host-0")):
         assert_same(everything(xd.CachedDataset(rows(), URL)), rows().expected())
     assert server.names() == full
