@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import xla_data as xd
 from tests.datasets.cached.sources import assert_same, everything
-from tests.frozen import recipes
+from tests.frozen import orders, recipes
 from tests.frozen.recipes import V1
 from xla_data._cache import manage
 from xla_data._cli.main import app
@@ -112,6 +112,15 @@ def test_a_state_resumes_with_the_batches_that_followed_it(bucket, tmp_path, nam
     loader.load_state_dict(STATES[name]["state"])
     assert [recipes.literal(batch) for batch in loader] == STATES[name]["rest"]
     assert recipes.next_epoch(loader) == STATES[name]["next_epoch"]
+    loader.close()
+
+
+@pytest.mark.parametrize("name", orders.LOADERS)
+def test_a_state_of_mix_pack_or_bucket_finishes_its_epoch(bucket, name):
+    frozen = json.loads((V1 / "orders.json").read_text())[name]
+    loader = orders.LOADERS[name](None)
+    loader.load_state_dict(frozen["state"])
+    assert [recipes.literal(batch) for batch in loader] == frozen["rest"]
     loader.close()
 
 

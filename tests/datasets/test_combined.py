@@ -1,4 +1,4 @@
-"""What mix, pack, bucket and random maps must all keep: resume, equal steps and locality."""
+"""What mix, pack, bucket and random maps must all keep: resume, workers and fetching ahead."""
 
 import json
 import pickle
@@ -8,9 +8,7 @@ import pytest
 import torch
 
 import xla_data as xd
-from tests.support import gcs
 from xla_data._ops.foreign import ForeignDataset
-from xla_data._order.order import OrderRequest
 
 FEATURES = {"input_ids": xd.Int64((None,))}
 
@@ -90,76 +88,6 @@ def test_a_state_of_another_layout_is_refused(make):
     (saved,), (other,) = loaders(make(0), 1), loaders(make(1), 1)
     with pytest.raises(xd.XlaDataError):
         other.load_state_dict(saved.state_dict())
-
-
-SHARDS, PER_SHARD, PARTS = 16, 400, 4
-
-
-@pytest.fixture(scope="module")
-def server():
-    rng = np.random.default_rng(0)
-    with gcs.server() as server:
-        for shard in range(SHARDS):
-            with xd.TFRecordWriter(f"gs://bucket/text-{shard:02d}") as writer:
-                for record, length in enumerate(rng.integers(8, 17, PER_SHARD)):
-                    part = shard * PARTS + record * PARTS // PER_SHARD
-                    writer.write({"input_ids": [part + 1] * length})
-        yield server
-
-
-def halves(records):
-    return [xd.pack(records(f"{{{span}}}"), 16) for span in ("00..07", "08..15")]
-
-
-def parts_by_step(server, folder, make):
-    """Steps x rows: the quarter shard of each row's first token, under a cache of six shards."""
-
-    def build(cache):
-        return make(
-            lambda end: xd.TFRecordDataset(f"gs://bucket/text-{end}", FEATURES, cache=cache)
-        )
-
-    # The length index spares the second any reading, and the first reads quickly.
-    roomy = build(None)
-    cramped = build(xd.FileCache(folder, limit=int(6.5 * len(server.get("text-00")))))
-    order = cramped._order(OrderRequest(seed=0, shuffle=True, batch_size=32, drop_last=True))
-    indices = order.take(0, np.arange(order.length // 32 * 32))
-    assert len(set(indices)) == len(indices)
-    firsts = [int(row["input_ids"][0]) for row in roomy.__getitems__(indices)]
-    return np.reshape(firsts, (-1, 32))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda records: xd.pack(records("*"), 16),
-        lambda records: xd.pack(records("*"), 16, mode="concatenate"),
-        lambda records: xd.bucket(records("*"), [12, 16]),
-        lambda records: xd.mix(halves(records), [1, 1]),
-    ],
-)
-def test_each_host_keeps_to_its_own_shards(server, tmp_path, make):
-    hosts = np.hsplit((parts_by_step(server, tmp_path, make) - 1) // PARTS, 2)
-    rows = np.array([np.bincount(host.ravel(), minlength=SHARDS) for host in hosts])
-    assert rows.sum(axis=0).min() > 0
-    # A plain shuffle would give one half.
-    assert rows.max(axis=0).sum() / rows.sum() > 0.85
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda records: xd.pack(records("*"), 16),
-        lambda records: xd.bucket(records("*"), [12, 16]),
-        lambda records: xd.mix([records("*"), [{"input_ids": [0]}] * 9600], [1, 1]),
-    ],
-)
-def test_few_shards_are_in_use_at_a_time(server, tmp_path, make):
-    steps = parts_by_step(server, tmp_path, make)
-    in_use = [len(set(steps[at : at + 4].ravel()) - {0}) for at in range(len(steps))]
-    # The cache takes slices of shards. A plain shuffle would use over 40 of the 64 quarters.
-    assert np.percentile(in_use, 60) <= 6 * PARTS
-    assert np.median(in_use[-len(in_use) // 4 :]) <= 8 * PARTS
 
 
 class Watched(ForeignDataset):

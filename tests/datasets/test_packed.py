@@ -1,4 +1,3 @@
-import json
 import os
 import zlib
 
@@ -118,19 +117,12 @@ def test_lengths_are_measured_once_and_again_after_a_change_or_damage(tmp_path):
     assert reads_to_pack(write(tmp_path / "a", [3, 5, 4])) == 3
 
 
-def test_a_document_that_changed_unnoticed_is_an_error_not_a_loss(monkeypatch):
-    class Lines:
-        def __len__(self):
-            return 1
-
-        def __getitem__(self, index):
-            return {"input_ids": json.loads(os.environ["TOKENS"])}
-
-    monkeypatch.setenv("TOKENS", "[1, 2]")
-    xd.pack(Lines(), 4)
-    monkeypatch.setenv("TOKENS", "[1, 2, 3]")
+def test_a_document_that_changed_after_it_was_measured_is_an_error_not_a_loss(tmp_path):
+    source = documents([2])
+    rows = xd.pack(source, 4, index_dir=tmp_path)
+    source[0]["input_ids"].append(3)
     with pytest.raises(xd.XlaDataError, match=r"3 tokens, but had 2.*delete .*\.lengths"):
-        xd.pack(Lines(), 4)[0]
+        rows[0]
 
 
 def test_an_index_that_cannot_be_stored_is_only_a_warning():

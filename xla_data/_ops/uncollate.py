@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from xla_data._ops.ragged import RaggedRows, one_row
+from xla_data._ops.tokens.transformers_layout import USE_CACHE, no_cache
 
 Path = tuple[Any, ...]
 """The keys and positions that lead to a value inside a sample."""
@@ -45,7 +46,7 @@ def uncollate(batch: Any, count: int, is_tuple: Callable[[Path], bool]) -> list[
             fields = [split(field, (*path, at)) for at, field in enumerate(value)]
             make = getattr(value, "_make", tuple)
             return [make(field[row] for field in fields) for row in range(count)]
-        return [value] * count
+        return [no_cache() if path == (USE_CACHE,) and value is False else value] * count
 
     return split(batch, ())
 

@@ -32,6 +32,10 @@ class NoCache(torch.Tensor):
         return super().__torch_function__(func, types, args, kwargs)
 
 
+def no_cache() -> NoCache:
+    return torch.tensor(False).as_subclass(NoCache)
+
+
 def model_inputs(
     batch: dict[str, torch.Tensor], key: str, unpredictable: np.ndarray
 ) -> dict[str, torch.Tensor]:
@@ -43,7 +47,7 @@ def model_inputs(
 def unbatched(batch: dict[str, Any]) -> list[dict[str, Any]]:
     """The rows, each in storage of its own, so that pickling one does not pickle them all."""
     tensors = {key: value for key, value in batch.items() if key != USE_CACHE}
-    flag = {USE_CACHE: torch.tensor(False).as_subclass(NoCache)} if USE_CACHE in batch else {}
+    flag = {USE_CACHE: no_cache()} if USE_CACHE in batch else {}
     return [
         dict(zip(tensors, map(torch.clone, row), strict=True)) | flag
         for row in zip(*tensors.values(), strict=True)
