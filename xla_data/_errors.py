@@ -33,6 +33,10 @@ class UsageError(XlaDataError, ValueError):
     """An argument, or a combination of arguments, cannot work."""
 
 
+class OutOfRangeError(UsageError, IndexError):
+    """An index names no sample. Being an IndexError, it also ends a `for` loop over a dataset."""
+
+
 class StorageError(XlaDataError):
     """A file or object cannot be listed, read or written."""
 

@@ -7,7 +7,7 @@ Copies in that table are not pinned. One that was evicted makes a read fail, whi
 import itertools
 import os
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -100,6 +100,20 @@ class RecordReader:
             result = self._read_slowly(rows, consume, error)
         if self.fetcher.unreported:
             self.fetcher.report()
+        return result
+
+    def read_joined(
+        self,
+        others: Sequence["RecordReader"],
+        rows: Indices,
+        consume: Callable[[_core.Selection], Result],
+    ) -> Result:
+        """As `read`, counting on through the rows of `others`. It fails unless all are at hand."""
+        following = [other._core.records(rows[:0]) for other in others]
+        result = consume(self._core.records(rows, following))
+        for reader in (self, *others):
+            if reader.fetcher.unreported:
+                reader.fetcher.report()
         return result
 
     def offsets(self, file: int) -> Offsets:

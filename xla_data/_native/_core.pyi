@@ -94,8 +94,8 @@ class Files:
         """Closes the file once the selections made before this call are gone."""
     def slots(self, indices: _Int64s) -> list[int]:
         """The distinct slots that hold these records, in order of first use."""
-    def records(self, indices: _Int64s) -> Selection:
-        """Selects by index, counted through all the files."""
+    def records(self, indices: _Int64s, following: Sequence[Selection] = ()) -> Selection:
+        """Selects by index, counted through all the files, and on through those of `following`."""
     def extents(self, slots: _Int64s, starts: _Int64s, sizes: _Int64s) -> Selection:
         """Selects framed records by position."""
 

@@ -19,6 +19,8 @@ def check_rows(result: Any, count: int, reader: str) -> None:
             f"{reader} returned {type(result).__name__}. It must return a dict of columns or a "
             "list of samples."
         )
+    if isinstance(result, Mapping) and not result:
+        raise UsageError(f"{reader} returned a dict with no columns. It must return at least one.")
     _check(result, count, reader, "")
 
 

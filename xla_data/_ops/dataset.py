@@ -56,6 +56,8 @@ class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
         unused = ["__getitem__", "__getitems__"]
         if cls._samples is not Dataset._samples and _is_ours(cls._samples):
             unused.append("read")
+        if cls._has_own_read() and not (_is_ours(cls._samples) and _is_ours(cls._batch)):
+            raise _reserved(cls, "_batch" if _is_ours(cls._samples) else "_samples")
         for name in unused:
             if not _is_ours(getattr(cls, name)):
                 raise UsageError(
@@ -66,10 +68,7 @@ class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(BaseDataset) and self._has_own_read():
-            raise UsageError(
-                f"{type(self).__name__} sets self.{name}, which xla_data.Dataset uses itself. "
-                "Give the attribute another name."
-            )
+            raise _reserved(type(self), name)
         super().__setattr__(name, value)
 
     def read(self, indices: Indices) -> Any:
@@ -229,6 +228,12 @@ class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
 
 def _is_ours(method: Any) -> bool:
     return getattr(method, "__module__", "").startswith("xla_data.")
+
+
+def _reserved(kind: type, name: str) -> UsageError:
+    return UsageError(
+        f"{kind.__name__} defines {name}, which xla_data.Dataset uses itself. Give it another name."
+    )
 
 
 class MappedDataset(Mapped, Dataset):

@@ -120,6 +120,7 @@ def _evaluate(predicate: Predicate, executor: ExecutorName, workers: int | None)
         workers = min(host_cores(), chunks) if chunks > 1 else 0
     mask = np.empty(count, bool)
     with ExitStack() as stack:
+        stack.enter_context(borrowed())  # Threads put back each other's seeds, not the caller's.
         advance = stack.enter_context(progress("Filtering", count))
         lookahead = None if executor == "ray" else source._lookahead(chunk)
         if lookahead is not None:

@@ -83,7 +83,7 @@ def _operation_of(dataset: Any) -> Dataset | None:
             operation = ConcatenatedDataset(list(map(_inner, dataset.datasets)))
         else:
             return None
-    except (UsageError, IndexError, ValueError):
+    except ValueError:
         return None  # A `Subset` may hold any keys that its dataset understands.
     # A subclass may change its length, or its indices with each epoch or state.
     changes = hasattr(dataset, "set_epoch") or hasattr(dataset, "state_dict")
@@ -118,6 +118,9 @@ class TorchOperation(_Adapter):
     def __init__(self, wrapped: Any, operation: Dataset) -> None:
         super().__init__(wrapped)
         self._operation = operation
+
+    def __len__(self) -> int:
+        return len(self._operation)
 
     def _parents(self) -> Sequence[BaseDataset]:
         return (self._operation,)
@@ -200,7 +203,7 @@ class HuggingFaceDataset(ForeignDataset):
         """None for a transform of the user's. `set_format` changes the fingerprint in place."""
         dataset = self._wrapped
         if self._table is None or self._table[0] != dataset._fingerprint:
-            known = dataset.format["type"] in TableReader.FORMATS
+            known = dataset.format["type"] in TableReader.FORMATS and len(dataset) > 0
             self._table = dataset._fingerprint, TableReader(dataset) if known else None
         return self._table[1]
 

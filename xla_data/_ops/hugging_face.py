@@ -72,6 +72,10 @@ class TableReader:
             else:
                 by_row.append(name)
 
+        # Hugging Face's formats and releases differ in what they make of a lone number.
+        first = dataset.select_columns(list(self._numbers))[0] if self._numbers else {}
+        self._dtypes = {name: np.asarray(value).dtype for name, value in first.items()}
+
         self._readers: list[Callable[[list[int]], Columns]] = []
         if plain:
             self._readers.append(dataset.with_format(None).select_columns(plain).__getitem__)
@@ -101,7 +105,10 @@ class TableReader:
     def _columns(self, indices: Indices) -> Columns:
         """An array for each column whose rows stack, and else a list."""
         rows = indices if self._rows is None else self._rows.take(indices).astype(np.int64)
-        found = {name: self._cast(name, each.take(rows)) for name, each in self._numbers.items()}
+        found = {
+            name: column.take(rows).astype(self._dtypes[name], copy=False)
+            for name, column in self._numbers.items()
+        }
         for read in self._readers:
             found.update(read(indices.tolist()))
         return {name: found[name] for name in self._names}
@@ -113,7 +120,7 @@ class TableReader:
             column = table.column(name).combine_chunks()
             if (flat := column.flatten()).null_count:
                 return None
-            values = self._cast(name, flat.to_numpy(zero_copy_only=False, writable=True))
+            values = _as_formatted(flat.to_numpy(zero_copy_only=False, writable=True))
             size = getattr(column.type, "list_size", None)
             sizes = column.value_lengths().to_numpy() if size is None else np.array([size])
             if (sizes == sizes[0]).all():
@@ -122,12 +129,6 @@ class TableReader:
                 rows = np.split(values, np.cumsum(sizes)[:-1])
                 columns[name] = rows if self._format == "numpy" else [*map(torch.from_numpy, rows)]
         return columns
-
-    def _cast(self, name: str, values: np.ndarray) -> np.ndarray:
-        """To the types of the tensor formats, or to those that Python's numbers collate to."""
-        if values.dtype.kind == "f":
-            return values.astype(np.float32 if name in self._converted else np.float64, copy=False)
-        return values if values.dtype.kind == "b" else values.astype(np.int64, copy=False)
 
     def _rows_of(self, name: str, column: Any) -> Any:
         if not isinstance(column, np.ndarray):
@@ -138,6 +139,12 @@ class TableReader:
             return list(column)
         # Cut in NumPy: a view cut in torch would pickle with the whole batch's storage.
         return [torch.from_numpy(column[row, ...]) for row in range(len(column))]
+
+
+def _as_formatted(values: np.ndarray) -> np.ndarray:
+    """In the type that the tensor formats give to a list of numbers."""
+    dtype = {"f": np.float32, "b": np.bool_}.get(values.dtype.kind, np.int64)
+    return values.astype(dtype, copy=False)
 
 
 def _by_row(dataset: Any, rows: list[int]) -> Columns:

@@ -95,14 +95,18 @@ class Ranges:
 def index_map_of(indices: Any, length: int) -> IndexMap:
     """What a user passed to `select`, for a dataset of `length` samples."""
     if isinstance(indices, slice):
-        return Strided(range(length)[indices])
+        indices = range(length)[indices]
     if isinstance(indices, range):
         ends = checked_indices([*indices[:1], *indices[-1:]], length)
         if not indices or ends.tolist() == [indices[0], indices[-1]]:
-            return Strided(indices)
+            # The step of a range of one is arbitrary, and need not fit an int64.
+            return Strided(indices) if len(indices) > 1 else Listed(ends[:1])
     if isinstance(indices, torch.Tensor):
         indices = indices.cpu()
-    array = np.asarray(indices)
+    try:
+        array = np.asarray(indices)
+    except ValueError:  # Nested lists of unequal lengths.
+        array = np.array(None)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         remedy = " For a mask, pass numpy.flatnonzero(mask)." if array.dtype == bool else ""
         raise UsageError(

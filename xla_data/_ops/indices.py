@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from xla_data._errors import OutOfRangeError
 from xla_data._order.order import Indices
 
 
@@ -14,7 +15,7 @@ def checked_indices(indices: Sequence[int] | Indices, length: int) -> Indices:
         raise TypeError(f"dataset indices must be integers, not {indices!r:.80}")
     outside = (array < -length) | (array >= length)
     if outside.any():
-        raise IndexError(f"index {array[outside][0]} is out of range for {length} samples")
+        raise OutOfRangeError(f"index {array[outside][0]} is out of range for {length} samples")
     array = array.astype(np.int64)
     array[array < 0] += length
     return array

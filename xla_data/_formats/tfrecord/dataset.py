@@ -25,7 +25,7 @@ from xla_data._storage.file_cache import FileCache
 from xla_data._storage.files import PathLike, StoredFile
 from xla_data._storage.resolve import Paths
 from xla_data._storage.store import Storage
-from xla_data._timing import count
+from xla_data._timing import count, stage
 
 OnDamage = Literal["raise", "skip"]
 
@@ -114,6 +114,25 @@ class TFRecordDataset(FileDataset):
         if self._parser.stacks:
             return self._read(indices, self._parser.batch)
         return collate(self._samples(indices, rng_key))
+
+    def _joint_reader(self, others: Sequence[Any]) -> Callable[[Indices], Any] | None:
+        parser = self._parser
+        if not parser.stacks or not all(
+            isinstance(other, TFRecordDataset) and other._parser.features == parser.features
+            for other in others
+        ):
+            return None
+        everything, readers = [self, *others], [other._reader for other in others]
+        size = sum(len(each) * each._row_bytes for each in everything)
+        row_bytes = size / max(sum(map(len, everything)), 1)
+
+        def read(indices: Indices) -> Any:
+            with stage("read"):
+                batch = self._reader.read_joined(readers, indices, parser.batch)
+            count("bytes_read", round(len(indices) * row_bytes))
+            return batch
+
+        return read
 
     def _read(self, indices: Indices, parse: Callable[[_core.Selection], _Result]) -> _Result:
         try:

@@ -151,11 +151,17 @@ class Files {
     return to_array<int64_t>(std::move(tags));
   }
 
-  Selection records(Int64Array indices) const {
+  Selection records(Int64Array indices, const std::vector<Selection>& following) const {
     Selection selection;
     selection.table = table_;
     selection.framed = framed_;
-    selection.indices = checked(indices);
+    int64_t more = 0;
+    for (const Selection& next : following) {
+      if (!next.table || next.framed != framed_) throw nb::value_error("the tables do not join");
+      selection.following.push_back(next.table);
+      more += next.table->firsts().back();
+    }
+    selection.indices = checked(indices, more);
     return selection;
   }
 
@@ -178,9 +184,9 @@ class Files {
     return firsts[slot + 1] - firsts[slot];
   }
 
-  std::vector<int64_t> checked(const Int64Array& array) const {
+  std::vector<int64_t> checked(const Int64Array& array, int64_t more = 0) const {
     std::vector<int64_t> indices(array.data(), array.data() + array.size());
-    const int64_t total = table_->firsts().back();
+    const int64_t total = table_->firsts().back() + more;
     for (int64_t index : indices) {
       if (index < 0 || index >= total) throw nb::index_error("no such record");
     }
@@ -243,7 +249,8 @@ void bind_selection(nb::module_& module) {
       .def("remove", &Files::remove, "slot"_a, "tag"_a, nb::lock_self())
       .def("tags", &Files::tags, "indices"_a, nb::lock_self())
       .def("slots", &Files::slots, "indices"_a, nb::lock_self())
-      .def("records", &Files::records, "indices"_a, nb::lock_self())
+      .def("records", &Files::records, "indices"_a, "following"_a = nb::tuple(),
+           nb::lock_self())
       .def("extents", &Files::extents, "slots"_a, "starts"_a, "sizes"_a, nb::lock_self());
   module.def("map_file", map_file, "descriptor"_a, "size"_a, "inherited"_a);
 }

@@ -42,12 +42,19 @@ RecordReader::RecordReader(const Selection& selection)
 }
 
 void RecordReader::look_up(const Selection& selection) {
-  const FileTable& table = *selection.table;
+  std::vector<const FileTable*> tables{selection.table.get()};
+  std::vector<int64_t> firsts{0};
+  for (const auto& next : selection.following) {
+    firsts.push_back(firsts.back() + tables.back()->firsts().back());
+    tables.push_back(next.get());
+  }
   extents_.resize(selection.indices.size());
   for (size_t row = 0; row < extents_.size(); ++row) {
-    const Run* run = table.find(selection.indices[row]);
+    int64_t index = selection.indices[row];
+    const size_t part = last_at_most(firsts.size(), index, [&](size_t at) { return firsts[at]; });
+    const Run* run = tables[part]->find(index -= firsts[part]);
     if (!run || (run->file->offsets.empty() && !run->file->stride)) continue;
-    const auto record = static_cast<size_t>(selection.indices[row] - run->origin);
+    const auto record = static_cast<size_t>(index - run->origin);
     if (!run->file->stride) __builtin_prefetch(&run->file->offsets[record]);
     extents_[row] = {.file = run->file.get(), .start = record};
   }

@@ -18,6 +18,7 @@ struct Extent {
 
 struct Selection {
   std::shared_ptr<const FileTable> table;
+  std::vector<std::shared_ptr<const FileTable>> following;  // indices count on through these
   std::shared_ptr<const void> memory_owner;
   // One of these two is filled. Indices are looked up later, when the GIL is released.
   std::vector<int64_t> indices;

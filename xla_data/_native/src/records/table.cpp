@@ -7,17 +7,6 @@ namespace {
 
 const Runs kNoRuns;
 
-// The last of `count` places whose key is at most `value`, or else 0. It has no branches, since a
-// shuffle makes each of them a coin toss.
-template <class Key>
-size_t last_at_most(size_t count, int64_t value, Key key) {
-  size_t place = 0;
-  for (size_t left = count; left > 1; left -= left / 2) {
-    place += key(place + left / 2) <= value ? left / 2 : 0;
-  }
-  return place;
-}
-
 }  // namespace
 
 size_t FileTable::slot_of(int64_t index) const {

@@ -8,6 +8,17 @@
 
 namespace xd {
 
+// The last of `count` places whose key is at most `value`, or else 0. It has no branches, since a
+// shuffle makes each of them a coin toss.
+template <class Key>
+size_t last_at_most(size_t count, int64_t value, Key key) {
+  size_t place = 0;
+  for (size_t left = count; left > 1; left -= left / 2) {
+    place += key(place + left / 2) <= value ? left / 2 : 0;
+  }
+  return place;
+}
+
 // Records [first, stop) of the dataset, of which number i is record i - origin of `file`.
 struct Run {
   int64_t first, stop, origin;
