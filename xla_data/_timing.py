@@ -63,11 +63,11 @@ class Trace:
 
 
 class stage:
-    """Context manager that books the time inside it to `name` in this thread's trace."""
+    """Books the time inside its block to `name` in this thread's trace, or to no stage."""
 
     __slots__ = ("_name", "_outer", "_trace")
 
-    def __init__(self, name: Stage) -> None:
+    def __init__(self, name: Stage | None) -> None:
         self._name = name
 
     def __enter__(self) -> None:

@@ -17,7 +17,7 @@ from tests.support.framed import flipped, framed, numbered
 from tests.support.fresh import run_python
 from xla_data._formats.tfrecord.stream.shares import Part, share_of
 from xla_data._ops.rng import RngKey
-from xla_data._ops.stream import StreamRequest
+from xla_data._ops.streams.groups import StreamRequest
 from xla_data._storage.store import Storage
 
 FEATURES = {"x": xd.Int64()}

@@ -229,14 +229,15 @@ def test_a_sampler_that_cannot_repeat_itself_is_refused():
         list(resumed(build, loader.state_dict()))
 
 
-def test_replaying_an_iterable_that_uses_the_global_generators_warns():
+def test_replaying_an_iterable_that_uses_the_global_generators_is_exact():
     class Drifting(data.IterableDataset):
         def __iter__(self):
             return iter(random.sample(range(9), 9))
 
-    state, _ = record(xd.DataLoader(Drifting()))[3]
-    with pytest.warns(UserWarning, match="Drifting uses the global random generators"):
-        list(resumed(lambda: xd.DataLoader(Drifting()), state))
+    loader = xd.DataLoader(Drifting())
+    batches = iter(loader)
+    next(batches)
+    assert list(resumed(lambda: xd.DataLoader(Drifting()), loader.state_dict())) == list(batches)
     assert_resumes_at_every_step(lambda: xd.DataLoader(Drifting(), 2, seed=0))
 
 

@@ -9,7 +9,9 @@ from torch.utils.data import BatchSampler, ConcatDataset, IterableDataset, Subse
 from xla_data._errors import UsageError
 from xla_data._ops.dataset import Dataset, Stream
 from xla_data._ops.foreign import unwrapped
+from xla_data._ops.streams.endless import EndlessStream
 from xla_data._sources.batching import Batching
+from xla_data._sources.chunked import ChunkedSource
 from xla_data._sources.planned import PlannedSource
 from xla_data._sources.protocol import Source
 from xla_data._sources.streamed import StreamedSource
@@ -29,14 +31,16 @@ def choose_source(loader: Any, batching: Batching) -> Source:
     given, planner = loader._given, loader._epoch_sampler
     dataset = loader.dataset if loader._ours is None else loader._ours
     seeded = given["seed"] is not None or batching.sharded
+    if isinstance(dataset, EndlessStream):
+        return ChunkedSource(dataset, batching)
     if isinstance(dataset, Stream):
-        stream = StreamedSource(dataset, batching)
-        if loader._loaded is not None:
-            stream.restore(loader._loaded)
-        return stream
+        return StreamedSource(dataset, batching)
     if isinstance(dataset, IterableDataset):
         copies = 1 if given["executor"] == "thread" else max(1, loader.num_workers)
-        return IteratedSource(dataset, batching, loader.generator, seeded, copies)
+        persistent = loader.persistent_workers and given["executor"] != "thread"
+        return IteratedSource(
+            dataset, batching, loader.generator, seeded=seeded, copies=copies, persistent=persistent
+        )
     samplers = Samplers(loader.sampler, loader.batch_sampler, loader.generator)
     if any(sampler is planner for sampler in samplers.all):
         make_reader = partial(reader_for, dataset, samplers.batched, batching.rank, seeded=True)

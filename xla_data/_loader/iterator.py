@@ -17,7 +17,7 @@ from xla_data._devices.protocol import Backend, inside_another_loader
 from xla_data._devices.stalls import stall_seconds
 from xla_data._errors import BatchTimeoutError, UsageError, XlaDataWarning
 from xla_data._executors.processes import ProcessExecutor
-from xla_data._executors.protocol import Graceful
+from xla_data._executors.protocol import Executor, Graceful
 from xla_data._executors.threads import InlineExecutor, ThreadExecutor
 from xla_data._loader.batch_worker import BatchWorker
 from xla_data._loader.pipeline import Pipeline
@@ -73,6 +73,7 @@ class EpochIterator:
         self._pins = context.pin_memory and torch.accelerator.is_available()
         self._pipeline = Pipeline(self._epoch, context.timeout)
         self._workers = Workers(InlineExecutor(job), 0)
+        self._assembler: Executor | None = None
         self._upload: Prefetcher[Outcome] | None = None
         self._probe: RngProbe | None = None
         self._watchdog: Watchdog | None = None
@@ -142,6 +143,9 @@ class EpochIterator:
         if discard and isinstance(workers.executor, Graceful):
             workers.executor.shorten_grace()
         try:
+            if self._assembler is not None:
+                self._epoch.close()  # It stops the assembler's waiting for the workers.
+                self._assembler.close()
             if self._watchdog is not None:
                 self._watchdog.close()
             if self._upload is not None:
@@ -221,7 +225,7 @@ class EpochIterator:
             self._read_ahead_on_one_thread()
         else:
             self._epoch.draw(self._lead)
-            self._pipeline.use(self._workers, 0)
+            self._pipeline.use(self._assembling(ahead=False) or self._workers, 0)
             context.stats.describe("inline", 0, 0)
             if backend is not None:
                 on_xla = getattr(backend.device, "type", None) == "xla"
@@ -248,8 +252,19 @@ class EpochIterator:
         if context.keep_workers == "never" and isinstance(executor, ProcessExecutor):
             on_last_task = executor.wind_down
         into_next_epoch = context.keep_workers != "never" and context.reads_next_epoch
-        self._pipeline.use(workers, prefetch, on_last_task, into_next_epoch=into_next_epoch)
+        if (assembling := self._assembling(ahead=True)) is not None:
+            self._pipeline.use(assembling, _DEVICE_DEPTH)
+        else:
+            self._pipeline.use(workers, prefetch, on_last_task, into_next_epoch=into_next_epoch)
         context.stats.describe(kind, workers.count, prefetch)
+
+    def _assembling(self, *, ahead: bool) -> Workers | None:
+        """What makes the batches, if the workers make only their parts."""
+        if (reader := self._epoch.assembler(self._workers.executor, self._job.reader)) is None:
+            return None
+        job = BatchWorker(reader, 0, None, None)
+        self._assembler = ThreadExecutor(job, 1) if ahead else InlineExecutor(job)
+        return Workers(self._assembler, 1)
 
     def _read_ahead_on_one_thread(self) -> None:
         self._job.reader.may_seed = False

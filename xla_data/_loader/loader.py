@@ -15,6 +15,7 @@ from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, Seque
 from xla_data import _randomness
 from xla_data._arguments import whole_number
 from xla_data._devices.backend import Device, find_rank, open_backend
+from xla_data._devices.gather import gather
 from xla_data._devices.protocol import Backend, inside_another_loader
 from xla_data._errors import UsageError, XlaDataError
 from xla_data._loader.batch_worker import BatchWorker
@@ -170,8 +171,14 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
         if self._position.steps is None:
             source.set_epoch(epoch)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was handed over, as JSON-safe values."""
+    def state_dict(self, *, all_ranks: bool = False) -> Any:
+        """The position after the last batch that was handed over, as a dict of JSON-safe values.
+
+        With `all_ranks`, which every rank must ask for at the same step, it is a list of them all.
+        A stream resumes from that at once, on any number of ranks.
+        """
+        if all_ranks:
+            return gather(self.state_dict())
         source, position, idle = self._source(), self._position, self._idle
         here = position.here()
         workers = worker_state.save_workers(self._stateful_parts(), idle.states, self.num_workers)
@@ -307,7 +314,7 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
         )
         functions = [self.collate_fn, self.worker_init_fn]
         digest = None
-        if isinstance(self._ours, Dataset) and settings.kind != "inline" and not parts:
+        if self._ours is not None and settings.kind != "inline" and not (parts or source.endless):
             digest = digest_of([*self._ours._user_objects(), *functions])
         persistent = self.persistent_workers and settings.kind in ("process", "ray")
         context = EpochContext(

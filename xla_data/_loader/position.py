@@ -62,6 +62,8 @@ class Position:
         latest, start = self._latest, self.start
         if self._pass_used:
             self._next_pass()
+        elif self.source.endless and latest is not None and start.epoch > latest.epoch.start.epoch:
+            self.start, self._latest = latest.here(), None
         elif latest is not None and latest.open and not latest.step and not start.cursor:
             # As in `zip(loader, loader)`, which must not pair each batch with itself.
             self.start = Start(start.seed, latest.epoch.start.epoch + 1)
@@ -101,6 +103,8 @@ class Position:
         """Loops set the epoch that they are resuming too, which must not rewind it."""
         epoch, seed = whole_number("epoch", epoch, 0), self.start.seed
         if self.steps is None:
+            if self.source.endless and self.here().step:
+                return  # It goes on, whatever a loop calls its passes.
             if epoch != self.start.epoch:
                 self.jump(Start(seed, epoch))
             elif self._latest is not None and self._latest.epoch.start.epoch != epoch:

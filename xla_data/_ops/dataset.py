@@ -22,7 +22,8 @@ from xla_data._ops.mapped import Mapped
 from xla_data._ops.rng import NO_EPOCH, RngKey, SharedEpoch, current_rng_key, fresh_rng_key
 from xla_data._ops.selected import Selected
 from xla_data._ops.split import RandomPart, part_sizes
-from xla_data._ops.stream import Group, Stream, StreamRequest
+from xla_data._ops.streams.base import Stream
+from xla_data._ops.streams.endless import DatasetStream, EndlessStream
 from xla_data._ops.user_code import EpochSetter, read_batch
 from xla_data._order.order import Indices
 from xla_data._storage.files import PathLike
@@ -32,12 +33,10 @@ from xla_data._timing import stage
 
 __all__ = [
     "Dataset",
-    "Group",
     "Lookahead",
     "MappedDataset",
     "RngKey",
     "Stream",
-    "StreamRequest",
     "Upcoming",
     "checked_indices",
 ]
@@ -144,14 +143,22 @@ class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
                 Without it, the result stays in this host's cache folder.
             storage_options: For `index_dir`.
         """
-        if not callable(fn):
-            raise UsageError(f"filter() needs a function, not {fn!r:.80}.")
+        predicate = Predicate(fn, batched)
         self._require_any_order("The dataset", "filter")
         one_of("executor", executor, EXECUTORS)
         workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         store = IndexStore(Storage(storage_options), index_dir, "filters")
-        kept = kept_indices(Predicate(self, fn, batched), store, executor, workers)
+        kept = kept_indices(predicate, self, store, executor, workers)
         return SelectedDataset(self, Listed(kept))
+
+    def stream(self) -> EndlessStream:
+        """The samples as an endless stream, with `map` and `filter`, for `pack` and `mix` to take.
+
+        All of these then work as the data is read, so training starts at once. The loader's
+        `shuffle` and `seed` order it.
+        """
+        self._require_any_order("The dataset", "stream")
+        return DatasetStream(self)
 
     def _require_any_order(self, name: str, operation: str) -> None:
         if self._shapes_vary:

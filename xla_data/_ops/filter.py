@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -22,8 +23,10 @@ from xla_data._errors import UsageError
 from xla_data._executors.parallel_map import parallel_map
 from xla_data._fingerprint.keys import storage_key
 from xla_data._ops.contract import BaseDataset
-from xla_data._ops.error_context import add_note, name_sample
+from xla_data._ops.error_context import add_note
+from xla_data._ops.mapped import rows_of
 from xla_data._ops.rng import NO_EPOCH, RngKey
+from xla_data._ops.transform import Rows
 from xla_data._order.order import Indices
 from xla_data._order.permutation import derive_seed
 from xla_data._progress import progress
@@ -39,54 +42,73 @@ _HEADER = struct.Struct("<8sIIQ")
 
 @dataclass(frozen=True)
 class Predicate:
-    source: BaseDataset
+    """A function together with the way `filter` was told to call it."""
+
     fn: Callable[[Any], Any]
     batched: bool
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise UsageError(f"filter() needs a function, not {self.fn!r:.80}.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (cloudpickle.dumps(self.fn), self.batched)
 
     @property
     def label(self) -> str:
         return f"filter({getattr(self.fn, '__name__', type(self.fn).__name__)})"
 
-    def __call__(self, indices: Indices, rng_key: RngKey = NO_EPOCH) -> Mask:
-        # Hosts evaluate it apart, and must keep the same samples even if it draws random numbers.
-        with borrowed():
-            reseed(derive_seed(int(indices[0])))
-            return (self._of_batch if self.batched else self._of_samples)(indices, rng_key)
+    def __call__(self, rows: Rows) -> Mask:
+        return self._of_batch(rows) if self.batched else self._of_samples(rows)
 
-    def _of_samples(self, indices: Indices, rng_key: RngKey) -> Mask:
-        mask = np.empty(len(indices), bool)
-        for row, sample in enumerate(self.source._samples(indices, rng_key)):
+    def _of_samples(self, rows: Rows) -> Mask:
+        mask = np.empty(len(rows.keys), bool)
+        for row, sample in enumerate(rows.samples()):
             try:
                 mask[row] = bool(self.fn(sample))
             except Exception as error:
-                which = name_sample(self.source, int(indices[row]))
-                add_note(error, f"Raised by {self.label} on {which}.")
+                add_note(error, f"Raised by {self.label} on {rows.name(row)}.")
                 raise
         return mask
 
-    def _of_batch(self, indices: Indices, rng_key: RngKey) -> Mask:
-        batch = self.source._batch(indices, rng_key)
+    def _of_batch(self, rows: Rows) -> Mask:
+        batch, count = rows.batch(), len(rows.keys)
         try:
             result = self.fn(batch)
         except Exception as error:
-            first = name_sample(self.source, int(indices[0]))
-            add_note(error, f"Raised by {self.label} on the batch that starts with {first}.")
+            add_note(error, f"Raised by {self.label} on the batch that starts with {rows.name(0)}.")
             raise
         values = np.asarray(result.detach().cpu() if isinstance(result, torch.Tensor) else result)
-        if values.shape not in [(len(indices),), (len(indices), 1)]:
+        if values.shape not in [(count,), (count, 1)]:
             found = f"shape {values.shape}" if values.ndim else f"one {type(result).__name__}"
             raise UsageError(
-                f"{self.label} returned {found} for a batch of {len(indices)}. With batched=True "
-                "it must return one bool for each sample."
+                f"{self.label} returned {found} for a batch of {count}. With batched=True it must "
+                "return one bool for each sample."
             )
         return values.astype(bool).ravel()
 
 
+def _unpickled(fn: bytes, batched: bool) -> Predicate:
+    return Predicate(cloudpickle.loads(fn), batched)
+
+
+def _ask(
+    predicate: Predicate, source: BaseDataset, indices: Indices, rng_key: RngKey = NO_EPOCH
+) -> Mask:
+    # Hosts evaluate it apart, and must keep the same samples even if it draws random numbers.
+    with borrowed():
+        reseed(derive_seed(int(indices[0])))
+        return predicate(rows_of(source, indices, rng_key))
+
+
 def kept_indices(
-    predicate: Predicate, store: IndexStore, executor: ExecutorName, workers: int | None
+    predicate: Predicate,
+    source: BaseDataset,
+    store: IndexStore,
+    executor: ExecutorName,
+    workers: int | None,
 ) -> Indices:
-    source = predicate.source
-    evaluate = functools.partial(_evaluate, predicate, executor, workers)
+    evaluate = functools.partial(_evaluate, predicate, source, executor, workers)
     key = storage_key(source, "filter", predicate.fn, predicate.batched)
     if key is None:
         mask = evaluate()
@@ -101,8 +123,10 @@ def kept_indices(
     return np.flatnonzero(mask)
 
 
-def _evaluate(predicate: Predicate, executor: ExecutorName, workers: int | None) -> Mask:
-    source, count = predicate.source, len(predicate.source)
+def _evaluate(
+    predicate: Predicate, source: BaseDataset, executor: ExecutorName, workers: int | None
+) -> Mask:
+    ask, count = functools.partial(_ask, predicate, source), len(source)
     size = min(max(count // 32, 16), 1024)
     chunks = -(-count // size)
     layout = source._layout()
@@ -113,7 +137,7 @@ def _evaluate(predicate: Predicate, executor: ExecutorName, workers: int | None)
         return None if not len(places) else places if stored is None else stored[places]
 
     if source._is_random and (first := chunk(0)) is not None:
-        _refuse_if_random(predicate, first)
+        _refuse_if_random(predicate, source, first)
     if executor == "auto":
         executor = "process"
     if workers is None and executor != "ray":
@@ -126,7 +150,7 @@ def _evaluate(predicate: Predicate, executor: ExecutorName, workers: int | None)
         if lookahead is not None:
             stack.enter_context(closing(lookahead)).reached(0, chunks)
         tasks: Any = map(chunk, range(chunks))
-        results = stack.enter_context(closing(parallel_map(predicate, tasks, executor, workers)))
+        results = stack.enter_context(closing(parallel_map(ask, tasks, executor, workers)))
         for number, kept in enumerate(results):
             mask[chunk(number)] = kept
             advance(len(kept))
@@ -135,8 +159,10 @@ def _evaluate(predicate: Predicate, executor: ExecutorName, workers: int | None)
     return mask
 
 
-def _refuse_if_random(predicate: Predicate, indices: Indices) -> None:
-    first, second = (predicate(indices, RngKey(seed, assigned=False)) for seed in (0, 1))
+def _refuse_if_random(predicate: Predicate, source: BaseDataset, indices: Indices) -> None:
+    first, second = (
+        _ask(predicate, source, indices, RngKey(seed, assigned=False)) for seed in (0, 1)
+    )
     if (first != second).any():
         raise UsageError(
             f"{predicate.label} depends on a random transform, but is evaluated only once, so it "

@@ -12,7 +12,7 @@ from xla_data._fingerprint.keys import code_fingerprint
 from xla_data._ops.concatenated import ConcatenatedDataset
 from xla_data._ops.content import content_digest
 from xla_data._ops.contract import BaseDataset
-from xla_data._ops.dataset import Dataset
+from xla_data._ops.dataset import Dataset, Stream
 from xla_data._ops.error_context import add_note
 from xla_data._ops.hugging_face import TableReader, is_hugging_face
 from xla_data._ops.rng import RngKey
@@ -39,6 +39,8 @@ def as_dataset(dataset: Any) -> Dataset:
         remedy = (
             f"Pass one of its values, such as [{next(iter(dataset))!r}], if that is a dataset."
             if isinstance(dataset, Mapping)
+            else "Apply this to the dataset, before stream()."
+            if isinstance(dataset, Stream)
             else "Pass a list, a TFRecordDataset, or anything with __len__ and __getitem__."
         )
         raise UsageError(f"A {type(dataset).__name__} gives no random access to samples. {remedy}")

@@ -12,6 +12,17 @@ from xla_data._ops.transform import Rows, Transform
 from xla_data._order.order import Indices
 
 
+def rows_of(source: BaseDataset, indices: Indices, rng_key: RngKey) -> Rows:
+    return Rows(
+        indices,
+        rng_key,
+        source._random_depth,
+        samples=lambda: source._samples(indices, rng_key),
+        batch=lambda: source._batch(indices, rng_key),
+        name=lambda row: name_sample(source, int(indices[row])),
+    )
+
+
 class Mapped(BaseDataset):
     """`fn` of each sample of `source`, at the same index and in the same order."""
 
@@ -47,21 +58,10 @@ class Mapped(BaseDataset):
         return [*self._source._user_objects(), self._transform.fn]
 
     def _samples(self, indices: Indices, rng_key: RngKey) -> list[Any]:
-        return self._transform.samples(self._rows(indices, rng_key))
+        return self._transform.samples(rows_of(self._source, indices, rng_key))
 
     def _batch(self, indices: Indices, rng_key: RngKey) -> Any:
-        return self._transform.batch(self._rows(indices, rng_key))
-
-    def _rows(self, indices: Indices, rng_key: RngKey) -> Rows:
-        source = self._source
-        return Rows(
-            indices,
-            rng_key,
-            source._random_depth,
-            samples=lambda: source._samples(indices, rng_key),
-            batch=lambda: source._batch(indices, rng_key),
-            name=lambda row: name_sample(source, int(indices[row])),
-        )
+        return self._transform.batch(rows_of(self._source, indices, rng_key))
 
     def _fingerprint(self) -> str:
         transform = self._transform

@@ -17,6 +17,9 @@ from xla_data._ops.foreign import as_dataset
 from xla_data._ops.indices import checked_indices
 from xla_data._ops.merge import UnlikeError, merged, scattered
 from xla_data._ops.rng import RngKey, current_rng_key
+from xla_data._ops.streams.base import Stream
+from xla_data._ops.streams.endless import as_endless
+from xla_data._ops.streams.mixed import MixedStream
 from xla_data._order.edges import edges_of
 from xla_data._order.layout import BlockLayout, concatenate
 from xla_data._order.mix_order import MixOrder
@@ -37,7 +40,7 @@ def mix(
 
     An epoch ends once each source has been read in full; one that runs out before then starts
     again. `seed` sets the pattern. `shuffle=True` in `xla_data.DataLoader` shuffles within each
-    source, and keeps the proportions of every batch.
+    source, and keeps the proportions of every batch. If any source is a stream, so is the mixture.
 
     Args:
         datasets: A list, or a dict that names them for `weights` and `loader.stats()`.
@@ -52,7 +55,11 @@ def mix(
             f"mix() needs a list of datasets, or a dict by name, not {datasets!r:.80}."
         )
     schedule, seed = Schedule.parse(weights, list(named)), whole_number("seed", seed)
-    sources = [as_dataset(named[name]) for name in schedule.names]
+    given = [named[name] for name in schedule.names]
+    if any(isinstance(each, Stream) for each in named.values()):
+        streams = [s if isinstance(s, Stream) else as_dataset(s).stream() for s in given]
+        return MixedStream([as_endless(stream, "mix") for stream in streams], schedule, seed)
+    sources = list(map(as_dataset, given))
     for name, source in zip(schedule.names, sources, strict=True):
         if not len(source):
             raise UsageError(f"datasets[{name!r}] is empty. Leave it out, or give it weight 0.")

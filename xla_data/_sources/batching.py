@@ -7,6 +7,7 @@ from typing import Any
 from xla_data._arguments import EXECUTORS, one_of, whole_number
 from xla_data._devices.backend import find_rank, open_backend, parse_device
 from xla_data._errors import UsageError
+from xla_data._order.share import Share
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Batching:
     @property
     def global_size(self) -> int:
         return (self.size or 1) * self.world_size
+
+    @property
+    def share(self) -> Share:
+        return Share((self.rank,), self.world_size)
 
     def steps(self, samples: int) -> int:
         whole, rest = divmod(samples, self.global_size)

@@ -16,7 +16,9 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from xla_data import _randomness
+from xla_data._devices.backend import find_rank
 from xla_data._errors import UsageError
+from xla_data._executors.protocol import Executor
 from xla_data._ops.dataset import Dataset, Stream
 from xla_data._order.permutation import derive_seed
 from xla_data._order.plan import Mask
@@ -65,6 +67,12 @@ class Outcome:
     """What `Epoch.cursor` needs to describe the position after this batch."""
     worker_state: tuple[int, Any] | None = None
     """The worker's number, and what it has to remember beyond this batch."""
+
+    def add_work(self, spans: list[RawSpan], counts: dict[str, int]) -> None:
+        """Books on this batch what was done for it elsewhere, before its own task."""
+        self.spans[:0] = spans
+        for name, amount in counts.items():
+            self.counts[name] = self.counts.get(name, 0) + amount
 
 
 class Reader(ABC):
@@ -159,6 +167,13 @@ class Epoch(ABC):
     def cursor(self, progress: Any) -> dict[str, Any]:
         """The JSON-safe position for an outcome's `progress`, or for None before the first."""
 
+    def assembler(self, executor: Executor, reader: Reader) -> Reader | None:
+        """Where workers make only parts of batches, a reader for this process that joins them.
+
+        It does this epoch's tasks, and gives `executor`, which runs `reader`, tasks of its own.
+        """
+        return None
+
     def following(self) -> Iterator[Task]:
         """The next epoch's tasks, where they are known now and reading them early costs nothing."""
         return iter(())
@@ -175,6 +190,8 @@ class Source(ABC):
 
     seeks = False
     """Whether the order is ours, so that reading can start at any step without replaying."""
+    endless = False
+    """Whether its one epoch never ends, so that each pass goes on from the last."""
 
     def __init__(self, dataset: Any, batching: Batching) -> None:
         self._dataset = dataset
@@ -220,8 +237,8 @@ class Source(ABC):
                     f"{other.epoch}. Pass each rank's state from the same checkpoint."
                 )
             require_same(other.settings, states[0].settings)
-        batching = self._batching
-        return states[batching.rank if len(states) == batching.world_size else 0]
+        own = (self._batching.rank, self._batching.world_size), find_rank()
+        return states[next((rank for rank, ranks in own if ranks == len(states)), 0)]
 
     def check(self, state: State) -> None:
         """Refuses a state from other data or settings."""

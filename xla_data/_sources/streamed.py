@@ -10,7 +10,7 @@ import numpy as np
 from xla_data._devices.feed import Feed
 from xla_data._ops.collate import collate
 from xla_data._ops.rng import RngKey
-from xla_data._ops.stream import Stream, StreamRequest
+from xla_data._ops.streams.groups import FileStream, StreamRequest
 from xla_data._order.permutation import derive_seed
 from xla_data._profiler import annotator
 from xla_data._sources.protocol import (
@@ -30,7 +30,7 @@ _GROUPS_AHEAD = 3
 
 class StreamedSource(Source):
     seeks = True
-    _dataset: Stream
+    _dataset: FileStream
 
     def reader(self, collate_fn: Collate) -> Reader:
         batching = self._batching
@@ -51,15 +51,22 @@ class StreamedSource(Source):
         return _StreamedEpoch(start, self._dataset, request)
 
     def steps(self) -> int:
-        return self._batching.steps(len(self._dataset))  # type: ignore[arg-type]
+        if self._dataset._steps is None:
+            raise TypeError("a stream has no length, unless it is given steps_per_epoch")
+        return self._dataset._steps
+
+    def content_digest(self) -> str | None:
+        return self._dataset._content_digest()
 
     def settings(self) -> dict[str, Any]:
         return {"kind": "stream", "dataset": self._dataset._identity(), **self._batching.settings()}
 
 
 class _StreamedEpoch(Epoch):
-    def __init__(self, start: Start, stream: Stream, request: StreamRequest) -> None:
-        super().__init__(start, derive_seed(start.seed, start.epoch, request.rank) >> 1)
+    def __init__(self, start: Start, stream: FileStream, request: StreamRequest) -> None:
+        super().__init__(
+            start, derive_seed(start.seed, start.epoch, request.rank) >> 1, stream._steps
+        )
         self._request = request
         self._traces: dict[int, Trace] = {}
         tasks = _fetch(stream._groups(request), start, request)
@@ -76,9 +83,7 @@ class _StreamedEpoch(Epoch):
     def collect(self, task: Task, outcome: Outcome) -> None:
         outcome.progress = task.keys
         trace = self._traces.pop(task.step)
-        outcome.spans = trace.spans + outcome.spans
-        for name, amount in trace.counts.items():
-            outcome.counts[name] = outcome.counts.get(name, 0) + amount
+        outcome.add_work(trace.spans, trace.counts)
 
     def cursor(self, progress: Any) -> dict[str, Any]:
         state = self._request.state if progress is None else progress.state
@@ -108,7 +113,7 @@ class GroupReader(Reader):
 
     stateless = True
 
-    def __init__(self, stream: Stream, collate_fn: Collate, batched: bool, rank: int) -> None:
+    def __init__(self, stream: FileStream, collate_fn: Collate, batched: bool, rank: int) -> None:
         super().__init__(None, collate_fn, batched)
         self._whole_batches = batched and collate_fn is collate
         self.native = not stream._runs_python and (self._whole_batches or not batched)

@@ -14,6 +14,9 @@ from xla_data._ops.dataset import Dataset
 from xla_data._ops.error_context import name_sample
 from xla_data._ops.foreign import as_dataset
 from xla_data._ops.rng import RngKey
+from xla_data._ops.streams.base import Stream
+from xla_data._ops.streams.endless import as_endless
+from xla_data._ops.streams.packed import PackedStream
 from xla_data._ops.tokens.documents import Rows, TokenSpec
 from xla_data._ops.tokens.lengths import MeasuredDocuments, measure
 from xla_data._ops.tokens.packer import Mode, Packer
@@ -55,6 +58,8 @@ def pack(
     packer = Packer(spec, whole_number("length", length, 1), one_of("mode", mode, get_args(Mode)))
     if taken := {"segment_ids", "position_ids" if layout else "positions"} & set(spec.pad_values):
         raise UsageError(f"pack() makes {sorted(taken)} itself. Rename that feature with map().")
+    if isinstance(dataset, Stream):
+        return PackedStream(as_endless(dataset, "pack"), packer)
     source = as_dataset(dataset)
     source._require_any_order("The dataset", "pack")
     documents = measure(source, spec, index_dir, storage_options)

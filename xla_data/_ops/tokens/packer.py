@@ -1,6 +1,5 @@
 """Makes rows of one length from documents, for datasets and streams alike."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 
 from xla_data._native import _core
-from xla_data._ops.tokens.documents import Columns, Documents, Name, Rows, TokenSpec, as_tensors
+from xla_data._ops.tokens.documents import Columns, Rows, TokenSpec, as_tensors
 from xla_data._ops.tokens.transformers_layout import USE_CACHE, model_inputs, unbatched
 from xla_data._order.order import Indices
 from xla_data._order.packing import Lengths, Pieces, RowTable, concatenate, pack_whole
@@ -27,19 +26,6 @@ class Packer:
     def settings(self) -> dict[str, Any]:
         """What decides which tokens stand where."""
         return {"length": self.length, "mode": self.mode, "eos": self.spec.eos}
-
-    def documents(self, documents: Documents, name: Name) -> Columns:
-        return self.spec.read(documents, name)
-
-    def count_tokens(self, columns: Columns) -> int:
-        return int(np.sum(self.spec.lengths(columns) + (self.spec.eos is not None)))
-
-    def rows(self, parts: Sequence[Columns]) -> Rows:
-        """All the tokens of these documents. One row may be mostly padding."""
-        columns = {k: [each for part in parts for each in part[k]] for k in self.spec.pad_values}
-        lengths = self.spec.lengths(columns).astype(np.uint32)
-        table = self.row_table(lengths, np.array([len(lengths)]))
-        return self.fill(columns, table.pieces(np.arange(table.group_rows.sum())))
 
     def row_table(self, lengths: Lengths, shard_counts: Indices) -> RowTable:
         if self.spec.eos is not None:

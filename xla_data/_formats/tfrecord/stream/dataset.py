@@ -18,7 +18,7 @@ from xla_data._formats.tfrecord.parser import Parser
 from xla_data._formats.tfrecord.stream.epoch import StreamEpoch
 from xla_data._formats.tfrecord.stream.interleave import RecordFiles
 from xla_data._ops.rng import RngKey
-from xla_data._ops.stream import Groups, Stream, StreamRequest
+from xla_data._ops.streams.groups import FileStream, Groups, StreamRequest
 from xla_data._parallel import in_parallel
 from xla_data._storage.resolve import Paths
 from xla_data._storage.store import Storage
@@ -32,7 +32,7 @@ _DIGESTED_FILES = 32
 _DIGESTED_BYTES = 4096
 
 
-class TFRecordStream(Stream):
+class TFRecordStream(FileStream):
     """TFRecord files read from front to back. It starts at once, and needs no index and no disk.
 
     Args:

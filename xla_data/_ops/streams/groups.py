@@ -1,23 +1,22 @@
-"""Samples without an index: what a stream promises to the loader, and `map` over one."""
+"""Streams that read files from front to back, in epochs, and `map` over them.
+
+Their cursors are places in files, which only one reader after another can find. So the loader's
+process fetches each batch's group of records, and workers parse and transform it.
+"""
 
 import functools
-import operator
 import pickle
-from abc import ABC, abstractmethod
-from collections import Counter
+from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
-from contextvars import ContextVar
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch.utils.data
-
 from xla_data._ops.error_context import describe
-from xla_data._ops.rng import RngKey, SharedEpoch, current_rng_key, fresh_rng_key
+from xla_data._ops.rng import RngKey
+from xla_data._ops.streams.base import Stream, not_endless
 from xla_data._ops.transform import Rows, Transform
 from xla_data._order.order import Indices
-from xla_data._order.permutation import derive_seed
 
 
 @dataclass(frozen=True)
@@ -62,36 +61,9 @@ class Group(Protocol):
 Groups = Generator[Group, None, None]
 
 
-_passes_in_epoch: ContextVar[Counter[int] | None] = ContextVar("stream_passes", default=None)
-
-
-@contextmanager
-def counting_passes(passes: Counter[int]) -> Iterator[None]:
-    """Lets a stream that a wrapper repeats within one epoch tell its passes apart."""
-    token = _passes_in_epoch.set(passes)
-    try:
-        yield
-    finally:
-        _passes_in_epoch.reset(token)
-
-
-class Stream(torch.utils.data.IterableDataset[Any], ABC):
-    """Samples without an index. The loader draws groups in order and parses them in parallel."""
-
-    _is_random = False
-    """Whether a sample depends on the `RngKey`."""
-    _shuffle = False
-    """Whether it shuffles without a loader's asking."""
-    _seed: int | None = None
+class FileStream(Stream):
     _steps: int | None = None
     """Batches in an epoch, if that is known."""
-
-    __epoch: SharedEpoch | None = None
-    __passes = 0
-
-    @property
-    def _runs_python(self) -> bool:
-        return False
 
     @abstractmethod
     def _groups(self, request: StreamRequest) -> Groups:
@@ -99,57 +71,18 @@ class Stream(torch.utils.data.IterableDataset[Any], ABC):
 
     @abstractmethod
     def _iterated_groups(self, rng_key: RngKey, variant: int) -> Groups:
-        """The same for plain iteration. Each `variant` of a key has its own random numbers."""
+        """The same for plain iteration."""
 
-    @abstractmethod
-    def _identity(self) -> dict[str, Any]:
-        """As `Dataset._identity`."""
-
-    def _content_digest(self) -> str | None:
-        """As `Dataset._content_digest`."""
-        return None
-
-    def set_epoch(self, epoch: int) -> None:
-        """Fixes the shuffle and random numbers of plain iteration, or of another library's loader.
-
-        Without it they are new in every pass. `xla_data.DataLoader` needs no such call.
-        """
-        if self.__epoch is None:
-            self.__epoch = SharedEpoch()
-        self.__epoch.set(operator.index(epoch))
-
-    @property
-    def _epoch_key(self) -> RngKey | None:
-        return None if self.__epoch is None else self.__epoch.key
-
-    def __iter__(self) -> Iterator[Any]:
-        """This rank's samples; in a worker of torch's `DataLoader`, that worker's share of them."""
-        if key := current_rng_key():
-            passes = _passes_in_epoch.get()
-            passes = Counter() if passes is None else passes
-            variant = passes[id(self)]
-            passes[id(self)] += 1
-        elif key := self._epoch_key:
-            variant = 0
-        else:
-            key, variant = RngKey(), self._fresh_variant()
-        return _samples_of(self._iterated_groups(key, variant))
-
-    def _fresh_variant(self) -> int:
-        earlier, self.__passes = self.__passes, self.__passes + 1
-        if (worker := torch.utils.data.get_worker_info()) is not None:
-            # Workers must agree. They share a base seed, which is new in each epoch unless they
-            # persist, and then their count of passes goes up.
-            return derive_seed(worker.seed - worker.id, earlier)
-        if self._seed is None and (self._shuffle or self._is_random):
-            return fresh_rng_key().seed
-        return earlier
+    def _iterate(self, rng_key: RngKey, variant: int) -> Iterator[Any]:
+        return _samples_of(self._iterated_groups(rng_key, variant))
 
     def map(
         self, fn: Callable[..., Any], *, random: bool = False, batched: bool = False
-    ) -> "Stream":
-        """A stream of `fn(sample)`; the arguments are those of a dataset's `map`."""
+    ) -> "FileStream":
         return MappedStream(self, fn, random=random, batched=batched)
+
+    def filter(self, fn: Callable[[Any], Any], *, batched: bool = False) -> Stream:
+        raise not_endless(self, "filter")
 
 
 def _samples_of(groups: Groups) -> Iterator[Any]:
@@ -158,21 +91,17 @@ def _samples_of(groups: Groups) -> Iterator[Any]:
             yield from group.samples()
 
 
-class MappedStream(Stream):
+class MappedStream(FileStream):
     """`fn` of each sample of a stream. It runs wherever a group is parsed."""
 
     def __init__(
-        self, source: Stream, fn: Callable[..., Any], *, random: bool, batched: bool
+        self, source: FileStream, fn: Callable[..., Any], *, random: bool, batched: bool
     ) -> None:
         self._source = source
         self._transform = Transform(fn, random, batched)
         self._is_random = source._is_random or random
         self._shuffle, self._seed, self._steps = source._shuffle, source._seed, source._steps
-        self._depth: int = (
-            source._depth + source._transform.random
-            if isinstance(source, MappedStream)
-            else int(source._is_random)
-        )
+        self._random_depth = source._random_depth + random
 
     def __repr__(self) -> str:
         return f"{self._source!r}.map({self._transform.label})"
@@ -180,6 +109,9 @@ class MappedStream(Stream):
     @property
     def _runs_python(self) -> bool:
         return self._source._runs_python or self._transform.native is None
+
+    def _user_objects(self) -> list[Any]:
+        return [*self._source._user_objects(), self._transform.fn]
 
     def _identity(self) -> dict[str, Any]:
         return self._source._identity()
@@ -205,7 +137,7 @@ class MappedStream(Stream):
         parcel = _Parcel(self._transform)
         with closing(groups):
             for group in groups:
-                yield _MappedGroup(group, parcel, rng_key, self._depth)
+                yield _MappedGroup(group, parcel, rng_key, self._source._random_depth)
 
 
 class _Parcel:

@@ -1,0 +1,138 @@
+"""A chunk of a lane: as operations pass it on, and as it leaves a worker."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xla_data._ops.collate import collate
+from xla_data._ops.merge import UnlikeError, merged, scattered
+from xla_data._ops.tokens.packer import Packer
+from xla_data._ops.transform import Rows
+from xla_data._order.order import Indices
+from xla_data._order.permutation import derive_seed
+from xla_data._order.stream_lanes import LaneRequest
+from xla_data._timing import stage
+
+Cursor = dict[str, Any]
+"""Where a chunk starts, as JSON values. Empty at the start of a lane."""
+
+
+@dataclass(frozen=True)
+class Lane:
+    number: int
+    request: LaneRequest
+    path: tuple[int, ...] = ()
+    """The source's number in each mixture that it stands in, from the outermost."""
+
+    def of_source(self, source: int) -> "Lane":
+        request = replace(self.request, seed=derive_seed(self.request.seed, source))
+        return Lane(self.number, request, (*self.path, source))
+
+    def scattered(self) -> "Lane":
+        return replace(self, request=replace(self.request, scatter=True))
+
+
+class ChunkTask(NamedTuple):
+    lane: Lane
+    start: Cursor
+    wanted: int
+    """Roughly how many rows. A filter gives fewer, and `pack` more."""
+
+
+class Packed(NamedTuple):
+    """Rows in the packer's compact form."""
+
+    packer: Packer
+    columns: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class LazyChunk:
+    """Its rows are computed when the next operation asks, in the form that this prefers."""
+
+    rows: Rows
+    end: Cursor
+    read: int
+    """Samples of the dataset that went into it."""
+    left: float
+    """Samples before the end of the lane's epoch. No chunk of a dataset spans two."""
+    checksum: int
+    """Of all that decides which samples stand in which row."""
+    in_columns: bool = False
+    """Whether `rows.batch()` is cheaper than `rows.samples()`."""
+    packed: Packed | None = None
+
+    def compute(self, path: tuple[int, ...]) -> "Chunk":
+        size = len(self.rows.keys)
+        data = self.packed or (self.rows.samples() if size else [])
+        return Chunk(data, size, self.end, self.read, self.checksum, path)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    data: list[Any] | Packed
+    size: int
+    end: Cursor
+    read: int
+    checksum: int
+    path: tuple[int, ...]
+
+
+class Piece(NamedTuple):
+    """The `rows` of a chunk that stand at these `places` of a batch."""
+
+    chunk: Chunk
+    rows: Indices
+    places: Indices
+
+
+def checksum_of(values: Any, earlier: int = 0) -> int:
+    return zlib.crc32(np.asarray(values, "<i8").tobytes(), earlier)
+
+
+def samples_of(pieces: Sequence[Piece], count: int) -> list[Any]:
+    parts = [
+        (places, data.packer.samples(data.columns) if isinstance(data, Packed) else data)
+        for places, data in _by_source(pieces)
+    ]
+    return scattered(parts, count)
+
+
+def batch_of(pieces: Sequence[Piece], count: int) -> Any:
+    """What collating `samples_of` would give."""
+    if not any(isinstance(piece.chunk.data, Packed) for piece in pieces):
+        return collate(samples_of(pieces, count))
+    with stage("collate"):
+        parts = [
+            (places, data.packer.batch(data.columns) if isinstance(data, Packed) else collate(data))
+            for places, data in _by_source(pieces)
+        ]
+    try:
+        return merged(parts, count)
+    except UnlikeError:
+        return collate(samples_of(pieces, count))
+
+
+def _by_source(pieces: Sequence[Piece]) -> list[tuple[Indices, list[Any] | Packed]]:
+    """Each source's places and rows. `pieces` are in the order of their places, for each source."""
+    sources: dict[tuple[int, ...], list[Piece]] = {}
+    for piece in pieces:
+        sources.setdefault(piece.chunk.path, []).append(piece)
+    return [
+        (np.concatenate([piece.places for piece in own]), _joined(own)) for own in sources.values()
+    ]
+
+
+def _joined(pieces: list[Piece]) -> list[Any] | Packed:
+    parts: list[tuple[Any, Indices]] = [(piece.chunk.data, piece.rows) for piece in pieces]
+    first = parts[0][0]
+    if not isinstance(first, Packed):
+        return [samples[row] for samples, rows in parts for row in rows.tolist()]
+    columns = {
+        key: np.concatenate([data.columns[key][rows] for data, rows in parts])
+        for key in first.columns
+    }
+    return Packed(first.packer, columns)
