@@ -31,6 +31,7 @@ from xla_data._formats.tfrecord.features import Bytes, Float, Int64, Ragged, Seq
 from xla_data._formats.tfrecord.reader import read_records
 from xla_data._formats.tfrecord.stream import TFRecordStream
 from xla_data._formats.tfrecord.writer import TFRecordWriter
+from xla_data._formats.writing import write
 from xla_data._loader.loader import DataLoader
 from xla_data._ops.concat import concat
 from xla_data._ops.dataset import Dataset
@@ -83,4 +84,5 @@ __all__ = [
     "pack",
     "read_records",
     "save",
+    "write",
 ]

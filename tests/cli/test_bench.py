@@ -60,7 +60,7 @@ def test_without_torch_xla_it_runs_on_a_plain_device_and_says_so(shard):
 @pytest.mark.xla
 @pytest.mark.parametrize("name", ["tfx-taxi", "ibm-anki", "tfx-penguin"])
 def test_real_files_train_with_inferred_features_and_one_shape(corpus, name):
-    data = bench(corpus / "public" / name, "--steps", 4)
+    data = bench(*(corpus / "public" / name).iterdir(), "--steps", 4)
     assert data["device"].startswith("xla")
     assert data["samples_per_second"] > 0
     assert 0 <= data["device_idle_fraction"] <= 1

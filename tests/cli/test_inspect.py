@@ -36,10 +36,11 @@ def test_counts_sizes_and_samples(tmp_path):
 
 @pytest.mark.parametrize("name", ["tfx-taxi", "ibm-anki", "gdmix"])
 def test_the_printed_features_can_be_pasted(corpus, name):
-    text = inspect(corpus / "public" / name).stdout
+    shards = sorted((corpus / "public" / name).iterdir())  # Some are one shard of a larger set.
+    text = inspect(*shards).stdout
     scope = {"xd": xd}
     exec(text[text.index("features = {") : text.index("\n}\n") + 2], scope)
-    samples = list(xd.TFRecordStream(corpus / "public" / name, scope["features"]))
+    samples = list(xd.TFRecordStream(shards, scope["features"]))
     assert f"records  {len(samples):,}\n" in text
     assert all(f"\n  {feature}: " in text for feature in scope["features"])
 

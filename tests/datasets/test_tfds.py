@@ -30,9 +30,13 @@ def described(value):
     return {"dtype": "string", "shape": list(array.shape), "values": values}
 
 
-def test_every_feature_is_what_tensorflow_datasets_parses():
-    dataset = xd.from_tfds(FOLDER, "train")
-    assert isinstance(dataset, xd.TFRecordDataset)
+@pytest.mark.parametrize("folder", ["toy", "array_record", "parquet"])
+def test_every_feature_is_what_tensorflow_datasets_parses(folder):
+    pytest.importorskip("array_record" if folder == "array_record" else "pyarrow")
+    dataset = xd.from_tfds(ROOT / folder, "train")
+    assert isinstance(dataset, xd.TFRecordDataset) == (folder == "toy")
+    sliced = xd.from_tfds(ROOT / folder, "train[3:9]", features={"id": xd.Int64()})
+    assert next(iter(xd.DataLoader(sliced, 8)))["id"].tolist() == EXPECTED["ids"]["train[3:9]"]
     assert len(dataset) == len(EXPECTED["train"])
     for index, expected in enumerate(EXPECTED["train"]):
         sample = dataset[index]
@@ -170,7 +174,7 @@ def test_a_bad_split_is_explained(split, cause):
 @pytest.mark.parametrize(
     ("name", "old", "new", "cause"),
     [
-        ("dataset_info.json", '"tfrecord"', '"array_record"', "array_record files"),
+        ("dataset_info.json", '"tfrecord"', '"riegeli"', "riegeli files"),
         ("dataset_info.json", "{", "", "dataset_info.json is not as"),
         ("features.json", '"classLabel"', '"custom"', "'label'.*Pass features="),
         ("features.json", '"int16"', '"complex64"', "'complex64'"),

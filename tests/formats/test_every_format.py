@@ -102,3 +102,11 @@ def test_the_wrong_reader_names_the_right_one(kind, tmp_path):
 def test_bare_tokens_are_not_called_corrupt(save):
     with pytest.raises(xd.XlaDataError, match="TokenDataset"):
         xd.TFRecordDataset(save("train.bin", bytes(range(256)) * 8))[0]
+
+
+@every_kind
+def test_a_missing_shard_of_a_set_is_named(kind, tmp_path):
+    for shard, file in enumerate(sorted(write_numbered(kind, tmp_path).glob("part-*"))):
+        file.rename(tmp_path / f"train-{shard + (shard > 1):05}-of-00005{KINDS[kind][0]}")
+    with pytest.raises(FileNotFoundError, match="train-00002-of-00005"):
+        opened(kind, tmp_path)

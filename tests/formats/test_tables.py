@@ -200,3 +200,13 @@ def test_a_hive_layout_is_read_without_sparks_leftovers(save):
     for name in "day=1/part-0.parquet", "day=2/part-0.parquet", "_temporary/0/part-0.parquet":
         path = save(name, parquet(pa.table({"n": [len(name)]})))
     assert len(xd.ParquetDataset(save("_SUCCESS", b"").parent)) == 2 < len(path.parts)
+
+
+@both
+def test_ragged_gives_values_and_offsets(encode, reader, save):
+    table = pa.table({"ids": [[1, 2], [], [3]]})
+    dataset = reader(save("table", encode(table)), {"ids": xd.Ragged(xd.Int64(), pad_to=4)})
+    for each in dataset, dataset.map(dict):
+        (batch,) = xd.DataLoader(each, 3, num_workers=0)
+        assert batch["ids"].values.tolist() == [1, 2, 3, 0]
+        assert batch["ids"].offsets.tolist() == [0, 2, 2, 3]

@@ -109,6 +109,16 @@ def plain(value):
     return {"dtype": value.dtype.name, "shape": value.shape.as_list(), "values": flat}
 
 
+def write_other_formats(config):
+    """Only their training split is kept."""
+    for name in "array_record", "parquet":
+        builder = Toy(data_dir=ROOT / name, file_format=name)
+        builder.download_and_prepare(download_config=config)
+        shutil.rmtree(ROOT / name / "downloads", ignore_errors=True)
+        for shard in builder.data_path.glob("*-test.*"):
+            shard.unlink()
+
+
 def main():
     gcs_utils._is_gcs_disabled = True
     shutil.rmtree(ROOT, ignore_errors=True)
@@ -116,6 +126,7 @@ def main():
     config = tfds.download.DownloadConfig(num_shards=3, try_download_gcs=False)
     builder.download_and_prepare(download_config=config)
     shutil.rmtree(ROOT / "downloads", ignore_errors=True)
+    write_other_formats(config)
 
     in_order = tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
     ids = {

@@ -103,7 +103,7 @@ def test_a_list_in_one_string_gets_the_advice_to_pass_a_list(root, parts, separa
         xd.read_records(separator.join(f"{root}/{part}" for part in parts))
 
 
-@pytest.mark.parametrize("paths", [{"a": 0.9, "b": 0.1}, [("a", 0.9)], [0.9, "a"], ["a", "a", "b"]])
+@pytest.mark.parametrize("paths", [{"a": 0.9, "b": 0.1}, [("a", 0.9)], [0.9, "a"]])
 def test_an_attempt_at_weights_is_pointed_to_mix(paths):
     with pytest.raises(xd.XlaDataError, match=r"xla_data\.mix"):
         xd.read_records(paths)

@@ -1,23 +1,22 @@
-"""`xla-data inspect`: what record files hold, and where they are damaged."""
+"""`xla-data inspect`: what files hold, where they are damaged, and whether they shuffle well."""
 
-import dataclasses
-import json
-import math
-from collections import Counter
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
-from xla_data._cli.options import Json, Paths, show
-from xla_data._formats.tfrecord.inspection import Inspection
-from xla_data._native import _core
-from xla_data._progress import progress
+from xla_data._blocks.dataset import FileDataset
+from xla_data._cli import inspect_records, inspect_rows
+from xla_data._cli.opening import TFRECORD, open_dataset, reader_of
+from xla_data._cli.options import Columns, Dtype, Json, Length, Paths, show
+from xla_data._errors import XlaDataError
+from xla_data._formats.sortedness import sorted_in_large_blocks
+from xla_data._storage.files import redact
 from xla_data._storage.sizes import format_size
-from xla_data._storage.store import Storage
 
-_SHOWN_VALUES = 8
-_SHOWN_BYTES = 48
+_SHARD_BYTES = 256 << 20
 
 
 def command(
@@ -26,111 +25,61 @@ def command(
         bool, typer.Option("--verify", help="List all damage, and exit with 1 if there is any.")
     ] = False,
     samples: Annotated[int, typer.Option(min=0, help="How many records to show.")] = 1,
+    columns: Columns = None,
+    length: Length = None,
+    dtype: Dtype = None,
     as_json: Json = False,
 ) -> None:
-    """Read TFRecord files through, and show their counts, sizes, features and first records."""
-    storage = Storage()
-    files = storage.resolve(paths)
-    inspection = Inspection(storage, verify, samples)
-    with progress("Reading", sum(file.size for file in files), in_bytes=True) as advance:
-        for file in files:
-            inspection.add(file)
-            advance(file.size)
-    report = _report(inspection)
-    show(report, as_json, _lines(report, verify))
-    if inspection.problems:
+    """Show which dataset reads these files, with their counts, sizes and first records."""
+    reader = reader_of(paths)
+    options: dict[str, Any] = {"columns": columns, "length": length, "dtype": dtype}
+    open_paths = functools.partial(open_dataset, reader=reader, **options)
+    if reader == TFRECORD:
+        report, lines = inspect_records.report_on(paths, verify, samples), inspect_records.lines
+    else:
+        report = inspect_rows.report_on(open_paths, paths, verify, samples)
+        lines = inspect_rows.lines
+    report |= {"reader": reader, "sorted": None}
+    if not report["damage"] and (reader != TFRECORD or _has_large_blocks(report)):
+        with suppress(XlaDataError):  # Rows that do not read are for --verify to report.
+            report["sorted"] = _advice(open_paths(paths), reader, paths, options)
+    show(report, as_json, _with_findings(lines, report, verify))
+    if report["damage"]:
         raise typer.Exit(1)
 
 
-def _report(inspection: Inspection) -> dict[str, Any]:
-    records, survey = inspection.records, inspection.survey
-    features = survey.summary()
-    problems = sorted(inspection.problems, key=lambda problem: (problem.url, problem.offset or 0))
-    return {
-        "records": records,
-        "examples": survey.records if features else 0,
-        "stored_bytes": sum(file.stored_bytes for file in inspection.files),
-        "record_bytes": {
-            "total": inspection.payload_bytes,
-            "min": inspection.smallest,
-            "mean": inspection.payload_bytes / records if records else None,
-            "max": inspection.largest,
-        },
-        "files": [dataclasses.asdict(file) for file in inspection.files],
-        "features": features,
-        "code": survey.as_code() if features else None,
-        "samples": [_sample(payload) for payload in inspection.samples],
-        "damage": [dataclasses.asdict(problem) for problem in problems],
-    }
+def _has_large_blocks(report: dict[str, Any]) -> bool:
+    """Plain TFRecords are read in blocks of any size."""
+    return bool(report["examples"]) and any(file["compression"] for file in report["files"])
 
 
-def _sample(payload: bytes) -> dict[str, Any] | str:
-    try:
-        ((features, lists),) = _core.decode(_core.Selection.of_payloads([payload]))
-    except _core.RecordError:
-        return _value(payload)
-    if not features and not lists:  # Most other protobuf messages read as an empty Example.
-        return _value(payload)
-    sample: dict[str, Any] = {name: _values(features[name]) for name in sorted(features)}
-    if lists:
-        sample["feature_lists"] = {
-            name: _shortened([_values(step) for step in steps[:_SHOWN_VALUES]], len(steps))
-            for name, steps in sorted(lists.items())
-        }
-    return sample
-
-
-def _values(values: Any) -> list[Any] | None:
-    if values is None:
+def _advice(
+    dataset: FileDataset, reader: str, paths: list[str], options: dict[str, Any]
+) -> dict[str, Any] | None:
+    if (found := sorted_in_large_blocks(dataset)) is None:
         return None
-    return _shortened([_value(value) for value in values[:_SHOWN_VALUES]], len(values))
+    named = [redact(path) for path in paths]
+    arguments = [repr(named if len(named) > 1 else named[0])]
+    arguments += [f"{name}={value!r}" for name, value in options.items() if value]
+    shards = max(found.blocks * found.block_bytes // _SHARD_BYTES, 8)
+    call = f"xd.write(xd.{reader}({', '.join(arguments)}), 'shuffled/train@{shards}', shuffle=True)"
+    return {**vars(found), "rewrite": call}
 
 
-def _shortened(shown: list[Any], total: int) -> list[Any]:
-    return shown if len(shown) == total else [*shown, f"... {total:,} in all"]
-
-
-def _value(value: Any) -> Any:
-    """JSON has neither bytes nor NaN, so those become strings."""
-    if isinstance(value, bytes):
-        more = f"... {len(value):,} bytes in all" if len(value) > _SHOWN_BYTES else ""
-        text = value[:_SHOWN_BYTES].decode(errors="replace")
-        readable = text.isprintable() and "\ufffd" not in text[:-1]
-        return (text if readable else repr(value[:_SHOWN_BYTES])) + more
-    if value.dtype.kind == "i":
-        return int(value)
-    return float(str(value)) if math.isfinite(value) else str(value)
-
-
-def _lines(report: dict[str, Any], verify: bool) -> Iterator[str]:
-    kinds = Counter(file["compression"] or "plain" for file in report["files"])
-    mix = ", ".join(f"{number:,} {kind}" for kind, number in kinds.items())
-    stored = format_size(report["stored_bytes"])
-    yield f"files    {len(report['files']):,} ({mix}), {stored} as stored"
-    yield f"records  {report['records']:,}"
-    if report["records"]:
-        sizes = report["record_bytes"]
+def _with_findings(
+    lines: Callable[[dict[str, Any]], Iterator[str]], report: dict[str, Any], verify: bool
+) -> Iterator[str]:
+    yield from lines(report)
+    if found := report["sorted"]:
+        yield ""
         yield (
-            f"sizes    {sizes['min']:,} to {sizes['max']:,} bytes, mean {sizes['mean']:,.0f}, "
-            f"{format_size(sizes['total'])} in all"
+            f"The data looks sorted by {found['field']!r}, and must be read in large blocks "
+            f"({found['blocks']:,} of about {format_size(found['block_bytes'])}), so shuffled "
+            "batches can hold few of its values. Write it shuffled once:"
         )
-    if others := report["records"] - report["examples"]:
-        yield ""
-        yield f"{others:,} records hold no tf.train.Example. `read_records` gives their bytes."
-    if report["code"]:
-        yield ""
-        yield from report["code"].split("\n")
-    for number, sample in enumerate(report["samples"]):
-        yield ""
-        yield f"record {number}"
-        if isinstance(sample, str):
-            yield f"  {sample}"
-            continue
-        for name, values in sample.items():
-            for key, shown in values.items() if isinstance(values, dict) else [(name, values)]:
-                yield f"  {key}: {json.dumps(shown, ensure_ascii=False)}"
+        yield f"  {found['rewrite']}"
     if verify:
-        found = len(report["damage"])
+        count = len(report["damage"])
         yield ""
-        yield f"{found:,} problem{'s' * (found > 1)}:" if found else "No damage found."
+        yield f"{count:,} problem{'s' * (count > 1)}:" if count else "No damage found."
         yield from (f"  {problem['message']}" for problem in report["damage"])

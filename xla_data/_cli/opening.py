@@ -1,5 +1,6 @@
 """Opens files of any format with the right dataset, for the commands."""
 
+from contextlib import suppress
 from typing import Any
 
 from xla_data._blocks.dataset import FileDataset
@@ -8,26 +9,37 @@ from xla_data._formats import datasets
 from xla_data._formats.recognise import HEAD_BYTES, recognise
 from xla_data._formats.tfrecord.dataset import TFRecordDataset
 from xla_data._storage.data_files import DataFiles
+from xla_data._storage.files import StoredFile
 from xla_data._storage.store import Storage
 
 TFRECORD, IMAGES = "TFRecordDataset", "vision.ImageFolder"
-_ANY_DATA = DataFiles("data", (".json", ".jsonl", ".ndjson", ".npy"), recursive=True)
+_FILES_TRIED = 3
+_OTHER_DATA = (
+    DataFiles("data", (".json", ".jsonl", ".ndjson", ".npy")),
+    DataFiles("data", recursive=True),
+)
+
+
+def data_files(paths: list[str]) -> list[StoredFile]:
+    """JSON and NumPy files count only where there are no others, which they may describe."""
+    storage = Storage()
+    named = datasets.token_files(paths, storage)
+    try:
+        return storage.resolve(named)
+    except NotFoundError:
+        for kinds in _OTHER_DATA:
+            with suppress(NotFoundError):
+                return storage.resolve(named, kinds)
+        raise
 
 
 def reader_of(paths: list[str]) -> str:
     """The name of the dataset for the first of these files. Unknown content counts as TFRecords."""
-    storage = Storage()
-    if paths[0].endswith(".idx") or storage.find(f"{paths[0]}.idx"):
-        paths = datasets.token_files(paths, storage)
-    try:
-        file = storage.resolve(paths[0])[0]
-    except NotFoundError as error:
-        try:
-            file = storage.resolve(paths[0], _ANY_DATA)[0]
-        except NotFoundError:
-            raise error from None
-    kind = recognise(storage.read(file, 0, HEAD_BYTES), file.url)
-    return (kind and kind.reader) or TFRECORD
+    for file in data_files(paths[:1])[:_FILES_TRIED]:
+        head = Storage().read(file, 0, HEAD_BYTES)
+        if (kind := recognise(head, file.url)) and kind.reader:
+            return kind.reader
+    return TFRECORD
 
 
 def open_dataset(
@@ -41,7 +53,7 @@ def open_dataset(
 ) -> FileDataset:
     """`options` are those that every file dataset takes."""
     reader = reader or reader_of(paths)
-    given = {"columns": columns, "length": length, "dtype": dtype}
+    given: dict[str, Any] = {"columns": columns, "length": length, "dtype": dtype}
     given = {name: value for name, value in given.items() if value}
     tables = ("ParquetDataset", "ArrowDataset", "JsonlDataset")
     takes = ["columns"] if reader in tables else ["length", "dtype"] * (reader == "TokenDataset")

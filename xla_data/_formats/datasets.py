@@ -35,7 +35,7 @@ class ParquetDataset(FileDataset):
         index_dir: PathLike | None = None,
         storage_options: _Options = None,
     ) -> None:
-        with _needing_the_extra("ParquetDataset"):
+        with needing_the_extra("ParquetDataset"):
             from xla_data._formats.tables.parquet import ParquetFormat
         format = ParquetFormat(columns)
         super().__init__(
@@ -55,7 +55,7 @@ class ArrowDataset(FileDataset):
         index_dir: PathLike | None = None,
         storage_options: _Options = None,
     ) -> None:
-        with _needing_the_extra("ArrowDataset"):
+        with needing_the_extra("ArrowDataset"):
             from xla_data._formats.tables.arrow import ArrowFormat, saved_files
         format, paths = ArrowFormat(columns), saved_files(paths, storage_options)
         super().__init__(
@@ -75,7 +75,7 @@ class JsonlDataset(FileDataset):
         index_dir: PathLike | None = None,
         storage_options: _Options = None,
     ) -> None:
-        with _needing_the_extra("JsonlDataset"):
+        with needing_the_extra("JsonlDataset"):
             from xla_data._formats.tables.jsonl import JsonlFormat
         format = JsonlFormat(columns)
         super().__init__(
@@ -118,7 +118,7 @@ class ArrayRecordDataset(FileDataset):
     ) -> None:
         if raw and features is not None:
             raise UsageError("raw=True gives each record's bytes, so it takes no features.")
-        with _needing_the_extra("ArrayRecordDataset"):
+        with needing_the_extra("ArrayRecordDataset"):
             from xla_data._formats.array_record import ArrayRecordFormat
         format = ArrayRecordFormat(features, raw)
         super().__init__(
@@ -162,7 +162,7 @@ def token_files(paths: Paths, storage: Storage) -> Any:
 
 
 @contextmanager
-def _needing_the_extra(name: str) -> Iterator[None]:
+def needing_the_extra(name: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:

@@ -15,6 +15,7 @@ from xla_data._errors import CorruptRecordError, SchemaError, UsageError
 from xla_data._formats.recognise import HEAD_BYTES, container_format, recognise, wrong_format
 from xla_data._native import _core
 from xla_data._storage.data_files import DataFiles
+from xla_data._storage.inflate import Compression
 
 KEY = "input_ids"
 
@@ -43,9 +44,9 @@ class TokenFormat(RecordFormat):
 
     def __init__(self, length: int | None, dtype: Any) -> None:
         self._length = None if length is None else whole_number("length", length, 1)
-        self._dtype = None if dtype is None else _integer_dtype(dtype)
+        self._dtype: Any = None if dtype is None else _integer_dtype(dtype)
 
-    def compression(self, head: bytes, url: str) -> str | None:
+    def compression(self, head: bytes, url: str) -> Compression | None:
         # Bare tokens can start with any bytes, those of a gzip header too.
         return super().compression(head, url) if url.endswith((".gz", ".zst")) else None
 

@@ -8,6 +8,7 @@ import torch
 
 from xla_data._errors import UsageError
 from xla_data._ops.collate import collate
+from xla_data._ops.ragged import RaggedRows
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 
@@ -28,6 +29,8 @@ def _check(value: Any, count: int, reader: str, path: str) -> None:
     if isinstance(value, Mapping):
         for key, column in value.items():
             _check(column, count, reader, f"{path}[{key!r}]")
+    elif isinstance(value, RaggedRows):
+        _check(value.offsets[1:], count, reader, path)
     elif not _is_column(value) or len(value) != count:
         found = f"{len(value)} rows" if _is_column(value) else f"one {type(value).__name__}"
         where = f" in column {path}" if path else ""

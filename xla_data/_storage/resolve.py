@@ -5,7 +5,7 @@ import dataclasses
 import os
 import re
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -44,11 +44,6 @@ def as_list(paths: Paths) -> list[PathLike]:
 def resolve(
     urls: Sequence[str], backend_for: Callable[[str], Backend], data: DataFiles
 ) -> list[StoredFile]:
-    if repeated := [url for url, times in Counter(urls).items() if times > 1]:
-        raise UsageError(
-            f"The paths hold {redact(repeated[0])} more than once, but a dataset reads each file "
-            f"once. Remove the repeats, or repeat a dataset with xla_data.concat. {_WEIGHTS}"
-        )
     listed = list_together(urls, backend_for)
 
     def one(url: str) -> list[StoredFile]:
@@ -128,14 +123,13 @@ def _resolve(backend: Backend, url: str, data: DataFiles) -> list[StoredFile]:
             f"{redact(url)} names {len(names):,} paths, but some are missing: {shown}. "
             + (_list_hint(head) or "Check the pattern, or finish copying the shards.")
         )
-    if not data.recursive:  # A tree of single samples is not a set of shards.
-        globs = [patterns.compile_glob(last) for last in matched]
-        check_sets(
-            redact(url),
-            {split_chain(file.url)[0] for files in matched.values() for file in files},
-            lambda name: any(each.match(name) for each in globs),
-            lambda name: backend.stat(name + tail) is not None,
-        )
+    globs = [patterns.compile_glob(last) for last in matched]
+    check_sets(
+        redact(url),
+        {split_chain(file.url)[0] for files in matched.values() for file in files},
+        lambda name: any(each.match(name) for each in globs),
+        lambda name: backend.stat(name + tail) is not None,
+    )
     return list(dict.fromkeys(found))  # Alternatives may overlap, as in "{1,10}*".
 
 

@@ -66,7 +66,7 @@ class ColumnarFormat(Format):
         self._row = np.dtype(
             [("", each.dtype) for each in self._numbers] + [("", "u1", (self._null_bytes,))]
         )
-        self._widths = [self._row[at].itemsize for at in range(len(self._row))]
+        self._widths = [self._row[at].itemsize for at in range(len(self._numbers) + 1)]
 
     @property
     def _null_bytes(self) -> int:
@@ -123,13 +123,13 @@ class ColumnarFormat(Format):
             if nulls.any():
                 masks = np.unpackbits(nulls.reshape(len(rows), -1), 1, bitorder="little").T != 0
             for column, field, null in zip(self._numbers, fields, masks, strict=False):
-                batch[column.name] = column.from_numbers(field.view(column.dtype), null)
+                batch[column.name] = column.from_numbers(field.view(np.dtype(column.dtype)), null)
         for column in self._others:
             arrays = [block.others.get(column.name) for block in blocks]
             value = _python_value if column.dtype is None else _numbers
             pairs = zip(places, rows.tolist(), strict=True)
             batch[column.name] = column.from_rows(
-                [None if arrays[b] is None else value(arrays[b][row]) for b, row in pairs]  # type: ignore[index]
+                [None if arrays[b] is None else value(arrays[b][row]) for b, row in pairs]
             )
         return batch
 

@@ -1,7 +1,7 @@
 """Turns the values of a table's column into a column of a batch, as it is or by a feature spec."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, NoReturn
 
@@ -10,12 +10,14 @@ import torch
 
 from xla_data._blocks.format import RowError
 from xla_data._errors import SchemaError, UsageError, nearest_name
-from xla_data._formats.tfrecord.features import Bytes, Feature, Float, Int64
+from xla_data._formats.tfrecord.features import Bytes, Feature, Float, Int64, Ragged
+from xla_data._ops.ragged import RaggedRows, joined_rows, one_row
 
-Columns = Sequence[str] | Mapping[str, Feature | None] | None
+Spec = Feature | Ragged | None
+Columns = Sequence[str] | Mapping[str, Spec] | None
 """As users choose them. A spec of None takes a column as it is."""
 
-Specs = dict[str, Feature | None]
+Specs = dict[str, Spec]
 
 
 def checked_specs(columns: Columns) -> Specs | None:
@@ -28,10 +30,11 @@ def checked_specs(columns: Columns) -> Specs | None:
         )
     specs = dict(columns) if isinstance(columns, Mapping) else dict.fromkeys(columns)
     for name, spec in specs.items():
-        if not isinstance(name, str) or not isinstance(spec, Feature | None):
+        if not isinstance(name, str) or not isinstance(spec, Spec):
             raise UsageError(
-                f"columns has {name!r}: {spec!r}. Map each name to Int64(), Float(), Bytes(), or "
-                "None for its own type. For a list of lists, give a shape such as (None, 4)."
+                f"columns has {name!r}: {spec!r}. Map each name to Int64(), Float(), Bytes(), "
+                "Ragged(), or None for its own type. For a list of lists, give a shape such "
+                "as (None, 4)."
             )
     return specs
 
@@ -53,14 +56,15 @@ def type_conflict(name: str, first: tuple[str, Any], second: tuple[str, Any]) ->
 @dataclass(frozen=True)
 class Column:
     name: str
-    spec: Feature | None
+    spec: Spec
     dtype: np.dtype | None
     """Of a column of numbers, or of flat lists of them. None for any other."""
     is_list: bool = False
 
     @property
     def has_default(self) -> bool:
-        return self.spec is not None and self.spec.default is not None
+        spec = self.spec.feature if isinstance(self.spec, Ragged) else self.spec
+        return spec is not None and spec.default is not None
 
     def from_numbers(self, values: np.ndarray, null: np.ndarray | None = None) -> Any:
         """For one number in each row. The result may share the memory of `values`."""
@@ -71,10 +75,15 @@ class Column:
             if isinstance(spec, Int64 | Float) and not spec.shape:
                 return self._cast(values, spec)
             return self.from_rows(values.tolist())
-        return self.from_rows(np.where(null, None, values.astype(object)).tolist())
+        return self.from_rows(np.ma.masked_array(values, null).tolist())
 
     def from_rows(self, rows: list[Any]) -> Any:
         """For Python values and NumPy arrays. Lists of one length stack, as collating does."""
+        if isinstance(self.spec, Ragged):
+            feature = replace(self.spec.feature, shape=(None, *self.spec.feature._inner))
+            return joined_rows(
+                [one_row(row, self.spec.pad_to) for row in self._by_spec(rows, feature)]
+            )
         if self.spec is not None:
             return self._by_spec(rows, self.spec)
         if self.dtype is None or not rows:
@@ -185,9 +194,12 @@ def _flattened(value: Any) -> list[Any]:
 
 
 def samples_of(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
-    # Each row gets its own storage, since a view would pickle with the whole batch's.
-    columns = [
-        [row.clone() for row in column] if isinstance(column, torch.Tensor) else column
-        for column in batch.values()
-    ]
+    columns = map(_rows_of, batch.values())
     return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _rows_of(column: Any) -> list[Any]:
+    """Each with its own storage, since a view would pickle with the whole batch's."""
+    if isinstance(column, RaggedRows):
+        return [one_row(row.clone(), column.pad_to) for row in column.unbind()]
+    return [row.clone() for row in column] if isinstance(column, torch.Tensor) else column

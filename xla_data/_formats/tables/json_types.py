@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from xla_data._formats.tables.columns import Column, type_conflict
-from xla_data._formats.tfrecord.features import Feature
+from xla_data._formats.tables.columns import Column, Spec, type_conflict
 
 MAX_NESTING = 200
 
@@ -45,7 +44,7 @@ def kind_of(value: Any) -> str:
     raise RecursionError
 
 
-def settled_column(name: str, spec: Feature | None, places: dict[str, str]) -> Column:
+def settled_column(name: str, spec: Spec, places: dict[str, str]) -> Column:
     """`places` says where each kind of value was first seen."""
     kinds = [kind for kind in places if kind != _NULL]
     numbers = [kind for kind in kinds if kind in _NUMBERS]

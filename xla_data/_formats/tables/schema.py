@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from xla_data._errors import SchemaError
-from xla_data._formats.tables.columns import Column, Specs, missing_column, type_conflict
+from xla_data._formats.tables.columns import Column, Spec, Specs, missing_column, type_conflict
 
 
 def encode_schema(schema: pa.Schema) -> str:
@@ -27,8 +27,8 @@ def settle_columns(specs: Specs | None, files: Sequence[tuple[str, str]]) -> lis
     return [_settled(name, spec, schemas) for name, spec in specs.items()]
 
 
-def _settled(name: str, spec: object, schemas: dict[str, pa.Schema]) -> Column:
-    column = Column(name, spec, None)  # type: ignore[arg-type]
+def _settled(name: str, spec: Spec, schemas: dict[str, pa.Schema]) -> Column:
+    column = Column(name, spec, None)
     settled, source = pa.null(), ""
     for url, schema in schemas.items():
         places = schema.get_all_field_indices(name)
@@ -42,7 +42,7 @@ def _settled(name: str, spec: object, schemas: dict[str, pa.Schema]) -> Column:
         if wider != settled:
             settled, source = wider, url
     is_list = pa.types.is_list(settled)
-    return Column(name, column.spec, _dtype(settled.value_type if is_list else settled), is_list)
+    return Column(name, spec, _dtype(settled.value_type if is_list else settled), is_list)
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:

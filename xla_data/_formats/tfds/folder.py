@@ -6,7 +6,16 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
-from xla_data._errors import NotFoundError, SchemaError, UsageError, XlaDataError
+from xla_data._blocks.dataset import FileDataset
+from xla_data._blocks.format import Format
+from xla_data._errors import (
+    CorruptRecordError,
+    NotFoundError,
+    SchemaError,
+    UsageError,
+    XlaDataError,
+)
+from xla_data._formats.datasets import needing_the_extra
 from xla_data._formats.tfds.incomplete import IncompleteDataset, absent, is_absent
 from xla_data._formats.tfds.schema import features_of
 from xla_data._formats.tfds.sliced import SlicedDataset
@@ -22,6 +31,7 @@ from xla_data._storage.store import Storage
 T = TypeVar("T")
 
 _INFO = "dataset_info.json"
+_FILE_FORMATS = "tfrecord", "array_record", "parquet"
 
 
 def from_tfds(
@@ -43,23 +53,35 @@ def from_tfds(
     """
     storage = Storage(storage_options)
     root = _find_version(storage, join(folder))
-    splits = _read(storage, join(root, _INFO), _tfrecord_splits)
+    file_format, splits = _read(storage, join(root, _INFO), _format_and_splits)
     pieces = select(splits, split, redact(root))
     if features is None:
         features = _read(storage, join(root, "features.json"), features_of)
     shards = list(dict.fromkeys(piece.shard for piece in pieces))
     counts = [shard.count for shard in shards]
     files = _files(storage, root, shards)
-    kind = IncompleteDataset if any(map(is_absent, files)) else TFRecordDataset
-    dataset = kind._with_counts(
-        files,
-        counts,
-        features,
-        storage=storage,
-        cache=cache,
-        index_dir=index_dir,
-        on_damage=on_damage,
-    )
+    dataset: Dataset
+    if any(map(is_absent, files)) or file_format == "tfrecord":
+        kind = IncompleteDataset if any(map(is_absent, files)) else TFRecordDataset
+        dataset = kind._with_counts(
+            files,
+            counts,
+            features,
+            storage=storage,
+            cache=cache,
+            index_dir=index_dir,
+            on_damage=on_damage,
+        )
+    elif on_damage != "raise":
+        raise UsageError(
+            f"on_damage applies to TFRecords, but {redact(root)} holds {file_format} files."
+        )
+    else:
+        format = _examples_format(file_format, features)
+        dataset = FileDataset(
+            files, format, cache=cache, index_dir=index_dir, storage_options=storage_options
+        )
+        _check_counts(files, dataset._shard_counts().tolist(), counts)
     if [piece.stop - piece.start for piece in pieces] == counts:
         return dataset
     firsts = dict(zip(shards, itertools.accumulate(counts, initial=0), strict=False))
@@ -104,14 +126,35 @@ def _read(storage: Storage, url: str, interpret: Callable[[Any, str], T]) -> T:
         ) from None
 
 
-def _tfrecord_splits(info: Any, url: str) -> dict[str, list[Shard]]:
+def _format_and_splits(info: Any, url: str) -> tuple[str, dict[str, list[Shard]]]:
     formats = [info.get("fileFormat") or "tfrecord", *info.get("alternativeFileFormats", [])]
-    if "tfrecord" not in formats:
-        raise UsageError(
-            f"{url} says that its shards are {formats[0]} files, and only TFRecords can be read. "
-            "Prepare the dataset again with file_format='tfrecord'."
-        )
-    return splits_of(info)
+    for file_format in _FILE_FORMATS:
+        if file_format in formats:
+            return file_format, splits_of(info, file_format)
+    raise UsageError(
+        f"{url} says that its shards are {formats[0]} files, which cannot be read. Prepare the "
+        f"dataset again with one of these as file_format: {', '.join(_FILE_FORMATS)}."
+    )
+
+
+def _examples_format(file_format: str, features: Features) -> Format:
+    with needing_the_extra(f"A folder of {file_format} files"):
+        if file_format == "parquet":
+            from xla_data._formats.tfds.parquet import ParquetExamples
+
+            return ParquetExamples(features)
+        from xla_data._formats.array_record import ArrayRecordFormat
+
+        return ArrayRecordFormat(features, raw=False)
+
+
+def _check_counts(files: list[StoredFile], found: list[int], listed: list[int]) -> None:
+    for file, rows, expected in zip(files, found, listed, strict=True):
+        if rows != expected:
+            raise CorruptRecordError(
+                f"{file.url} holds {rows:,} records, but {_INFO} lists {expected:,}. Copy the "
+                "folder again."
+            )
 
 
 def _files(storage: Storage, root: str, shards: Sequence[Shard]) -> list[StoredFile]:

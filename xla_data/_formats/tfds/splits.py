@@ -29,7 +29,7 @@ class Piece:
     stop: int
 
 
-def splits_of(info: Mapping[str, Any]) -> dict[str, list[Shard]]:
+def splits_of(info: Mapping[str, Any], file_format: str) -> dict[str, list[Shard]]:
     splits = {}
     for split in info.get("splits", []):
         counts = [int(count) for count in split.get("shardLengths", [])]
@@ -41,7 +41,7 @@ def splits_of(info: Mapping[str, Any]) -> dict[str, list[Shard]]:
                 template.format(
                     DATASET=info["name"],
                     SPLIT=split["name"],
-                    FILEFORMAT="tfrecord",
+                    FILEFORMAT=file_format,
                     SHARD_INDEX=f"{index:0{digits}}",
                     NUM_SHARDS=total,
                     SHARD_X_OF_Y=f"{index:0{digits}}-of-{total}",

@@ -45,7 +45,8 @@ def detect(head: bytes, url: str) -> Compression | None:
 
 def _wrong_format(url: str, place: str, kind: FileKind) -> CorruptRecordError:
     return CorruptRecordError(
-        f"{url}, record 0 at byte 0: this is not a TFRecord file: {place} {kind.name}. {kind.advice}"
+        f"{url}, record 0 at byte 0: this is not a TFRecord file: {place} {kind.name}. "
+        f"{kind.advice}"
     )
 
 

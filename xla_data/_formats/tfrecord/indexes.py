@@ -22,6 +22,8 @@ from xla_data._storage.files import PathLike, StoredFile
 from xla_data._storage.indexes import IndexStore
 from xla_data._storage.store import Storage
 
+INDEX_ENDINGS = index_file.SUFFIX, ".index"
+"""Of the index beside a compressed shard, and beside a plain one."""
 QUICK_SCAN_BYTES = 1 << 30
 """Up to this much local data is scanned at once, even where text indexes give its counts."""
 SMALL_OBJECT_BYTES = 1 << 20
@@ -168,7 +170,7 @@ def publish_index(storage: Storage, url: str, offsets: Integers) -> None:
     compressed = indexes.copies.is_compressed(file)
     index = FileIndex(len(offsets) - 1, int(offsets[-1]), compressed, offsets=offsets)
     indexes.save(0, index)
-    suffix, other = (index_file.SUFFIX, ".index")[:: 1 if compressed else -1]
+    suffix, other = INDEX_ENDINGS[:: 1 if compressed else -1]
     storage.remove(url + other)
     with storage.writer(url + suffix) as stream:
         if compressed:

@@ -41,7 +41,7 @@ class TFRecordWriter:
         path: str | os.PathLike[str],
         compression: str | None = None,
         *,
-        storage_options: dict[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._url = redact(normalize(path))
         self._deflater = _deflater(compression or _compression_named(self._url))
@@ -67,16 +67,19 @@ class TFRecordWriter:
                 f"{self._url}: a record is a dict or bytes, not {type(record).__name__}. Encode "
                 "a string, or call a message's SerializeToString()."
             )
-        if len(payload) > _core.MAX_RECORD_BYTES:
+        self._write_all([payload])
+
+    def _write_all(self, payloads: list[bytes]) -> None:
+        if (largest := max(map(len, payloads))) > _core.MAX_RECORD_BYTES:
             raise UsageError(
-                f"{self._url}: a record of {len(payload):,} bytes is above the limit of "
+                f"{self._url}: a record of {largest:,} bytes is above the limit of "
                 f"{_core.MAX_RECORD_BYTES:,}, so it could not be read again. Split it."
             )
         with self._lock:
             if not self._open:
                 raise UsageError(f"The writer of {self._url} is closed. Make a new one.")
-            self._pending.append(payload)
-            self._pending_bytes += len(payload) + FRAMING_BYTES
+            self._pending += payloads
+            self._pending_bytes += sum(map(len, payloads)) + FRAMING_BYTES * len(payloads)
             if self._pending_bytes >= _FLUSH_BYTES:
                 self._flush(last=False)
 

@@ -1,0 +1,33 @@
+"""TensorFlow Datasets' Parquet shards, whose only column holds serialised Examples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xla_data._blocks.format import Integers
+from xla_data._formats.examples import parse_examples
+from xla_data._formats.tables.parquet import ParquetFormat
+from xla_data._formats.tfrecord.features import Features
+from xla_data._formats.tfrecord.parser import Parser
+
+_COLUMN = "data"
+
+
+class ParquetExamples(ParquetFormat):
+    def __init__(self, features: Features) -> None:
+        super().__init__([_COLUMN])
+        self._parser = Parser(features)
+
+    def read(
+        self, blocks: Sequence[Any], which: Integers, rows: Integers, collated: bool = True
+    ) -> Any:
+        payloads, first = super().read(blocks, which, rows)[_COLUMN], blocks[0].others[_COLUMN]
+        return parse_examples(
+            self._parser,
+            payloads,
+            collated,
+            len(first),
+            lambda some: first.take(list(some)).to_pylist(),
+        )
+
+    def read_samples(self, blocks: Sequence[Any], which: Integers, rows: Integers) -> Any:
+        return self.read(blocks, which, rows, collated=False)
