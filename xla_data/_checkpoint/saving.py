@@ -32,7 +32,7 @@ def save(
     url = normalize(path)
     storage = Storage(storage_options)
     pickled = io.BytesIO()
-    pickler = _Pickler(pickled)
+    pickler = _Pickler(pickled, gather=master_only)
     try:
         pickler.dump(obj)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -40,13 +40,15 @@ def save(
             f"Cannot save to {redact(url)}: {error}. Save each object's state_dict() instead."
         ) from error
 
-    lazy = [part for part in pickler.parts if isinstance(part, torch.Tensor)]
+    tensors = [part for part in pickler.parts if isinstance(part, torch.Tensor)]
+    lazy = [tensor for tensor in tensors if tensor.device.type == "xla"]
     if lazy:
         # On every rank, since the pending program may hold collectives.
         serialization.materialize(lazy)
     if master_only and find_rank()[0] != 0:
-        for tensor in lazy if lazy and serialization.spans_hosts() else []:
-            tensor.cpu()
+        for tensor in tensors:
+            if _is_dtensor(tensor) or serialization.spans_hosts():
+                _on_host(tensor)
         return
     try:
         with storage.writer(url) as stream:
@@ -60,9 +62,18 @@ def save(
         ) from error
 
 
+def _is_dtensor(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def _on_host(tensor: Any) -> torch.Tensor:
+    """All ranks that hold a part of the tensor must call this together."""
+    return (tensor.full_tensor() if _is_dtensor(tensor) else tensor).detach().cpu()
+
+
 def _host_bytes(part: torch.Tensor | torch.UntypedStorage) -> memoryview:
     if isinstance(part, torch.Tensor):
-        raw = part.cpu().detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
+        raw = _on_host(part).resolve_conj().resolve_neg().reshape(-1).contiguous()
         raw = raw.view(torch.uint8) if raw.numel() else torch.empty(0, dtype=torch.uint8)
     else:
         raw = torch.empty(0, dtype=torch.uint8).set_(part.cpu())
@@ -71,7 +82,7 @@ def _host_bytes(part: torch.Tensor | torch.UntypedStorage) -> memoryview:
 
 @dataclass
 class _OnDevice:
-    """Stands in the pickle for the storage that an XLA tensor does not have."""
+    """Stands in the pickle for the storage that an XLA or distributed tensor does not have."""
 
     tensor: torch.Tensor
 
@@ -79,27 +90,26 @@ class _OnDevice:
 class _Pickler(pickle.Pickler):
     """Pickles as `torch.save` does, and collects in `parts` what belongs in the data records."""
 
-    def __init__(self, stream: io.BytesIO) -> None:
+    def __init__(self, stream: io.BytesIO, *, gather: bool) -> None:
         # The only protocol that torch's safe loader reads.
         super().__init__(stream, protocol=2)
+        self._gather = gather
         self.parts: list[torch.Tensor | torch.UntypedStorage] = []
         self._keys: dict[tuple[int, Any], str] = {}
 
     def reducer_override(self, obj: Any) -> Any:
-        if not isinstance(obj, torch.Tensor) or isinstance(obj, torch.nn.Parameter):
+        if not isinstance(obj, torch.Tensor):
             return NotImplemented
         # An XLAShardedTensor wraps the real one.
         tensor = getattr(obj, "global_tensor", obj)
-        if tensor.device.type != "xla":
+        # One rank writes, and its own part of a DTensor would be all that was left.
+        if tensor.device.type != "xla" and not (self._gather and _is_dtensor(tensor)):
             return NotImplemented
+        if tensor.requires_grad or isinstance(obj, torch.nn.Parameter):
+            # `_rebuild_tensor_v3` fails on a tensor that requires a gradient.
+            return torch.nn.Parameter, (tensor.detach(), tensor.requires_grad)
         strides = torch.empty(tensor.shape, device="meta").stride()
-        layout: tuple[Any, ...] = (
-            0,
-            tuple(tensor.shape),
-            strides,
-            tensor.requires_grad,
-            OrderedDict(),
-        )
+        layout: tuple[Any, ...] = (0, tuple(tensor.shape), strides, False, OrderedDict())
         return torch._utils._rebuild_tensor_v3, (_OnDevice(tensor), *layout, tensor.dtype)
 
     def persistent_id(self, obj: Any) -> tuple[str, type, str, str, int] | None:
