@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from tests.support import gcs
 from xla_data._cli import doctor as cli
 from xla_data._devices import probe
-from xla_data._doctor import bucket_access
+from xla_data._doctor.checks import bucket_access
 
 
 def doctor(*arguments):
@@ -25,13 +25,14 @@ def test_a_working_machine_passes(monkeypatch):
     data = json.loads(result.stdout)
     statuses = {check["name"]: check["status"] for check in data["checks"]}
     assert (result.exit_code, data["ok"]) == (0, True)
-    assert {statuses[name] for name in ("versions", "devices", "computation", "bucket")} == {"ok"}
-    assert len(statuses) == 11
+    tried = ("versions", "devices", "computation", "samples", "resume", "rate", "bucket")
+    assert {statuses[name] for name in tried} == {"ok"}
+    assert len(statuses) == 14
 
 
 def test_a_failure_prints_its_fix_and_sets_the_exit_code(monkeypatch):
     monkeypatch.setattr(probe, "tpu_chips", lambda: 4)
-    result = doctor()
+    result = doctor("--runtime", "xla")
     assert result.exit_code == 1
     assert "Fix: Run `export PJRT_DEVICE=TPU`." in result.stdout
 

@@ -2,6 +2,8 @@ import collections
 import dataclasses
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 from tests.support.fresh import run_python
 from xla_data._devices.backend import find_rank, open_backend
+from xla_data._devices.plain import AcceleratorBackend
 from xla_data._devices.single_threaded_copy import SingleThreadedCopy
 from xla_data._devices.trees import Flat, field_name
 from xla_data._errors import XlaDataError
@@ -128,10 +131,34 @@ def test_any_torch_device_is_served():
     backend.wait()
 
 
+@pytest.mark.parametrize("kind", ["cuda", "tpu"])
+def test_a_simulated_accelerator_is_set_on_the_upload_thread_and_waited_for(kind):
+    calls = mock.MagicMock()
+    calls.Stream().device_index = 3
+    tensor = calls.tensor
+    tensor.is_cpu, tensor.layout = True, torch.strided
+    moved = tensor.pin_memory().to()
+    moved.is_cpu, moved.layout = False, torch.strided
+    flat, device = Flat(torch.zeros(1)), SimpleNamespace(type=kind)
+    with mock.patch.multiple(torch, Stream=calls.Stream, accelerator=calls.accelerator):
+        backend = AcceleratorBackend(device)
+        calls.reset_mock()
+        flat.tensors = [tensor]
+        assert backend.upload(flat) is moved
+        flat.tensors = [moved]
+        backend.record_use(flat)
+    names = [name.rpartition(".")[2] for name, _, _ in calls.mock_calls]
+    upload = ["set_device_index", "__enter__", "pin_memory", "to", "__exit__", "synchronize"]
+    assert names == upload + ["current_stream", "record_stream"] * (kind == "cuda")
+    calls.accelerator.set_device_index.assert_called_with(3)
+    tensor.pin_memory().to.assert_called_with(device, non_blocking=True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("tpu",), "not a device"),
+        (("gpu",), "not a device"),
+        (("tpu",), "TorchTPU adds it"),
         (("cuda:99",), "cannot use device"),
         (("cpu", object()), "input_sharding applies to XLA"),
         pytest.param(("xla:7",), "no device xla:7", marks=pytest.mark.xla),

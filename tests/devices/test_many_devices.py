@@ -99,14 +99,26 @@ def test_mistaken_shardings_raise_what_torch_xla_raises(spmd):
     assert ours == stock == ["KeyError", "ValueError", "RuntimeError"]
 
 
-def test_a_simulated_second_host_loads_only_its_part(spmd):
-    batches, read = spmd["second_host"]
-    assert read == [4, 5, 6, 7, 12, 13, 14, 15]
-    assert [batch[:3] for batch in batches] == [
-        [[1, 2, 4, 4], [1], [4, 5, 6, 7]],
-        [[1, 2, 4, 4], [1], [12, 13, 14, 15]],
-    ]
+@pytest.mark.parametrize(
+    ("mesh", "rows"),
+    [
+        ("reversed", [0, 1, 2, 3]),
+        ("scattered", [0, 1, 4, 5]),
+        ("grid", [4, 5, 6, 7]),
+        ("second axis", list(range(8))),
+        ("swapped axes", [2, 3, 6, 7]),
+        ("dict", [4, 5, 6, 7]),
+    ],
+)
+def test_a_simulated_second_host_fills_its_devices_from_its_rows_alone(spmd, mesh, rows):
+    read, one_process, direct, wrapped = spmd[f"second host {mesh}"]
+    assert read == rows
+    assert (direct, wrapped) == (one_process[:1], one_process)
 
 
-def test_parts_that_cannot_be_assembled_are_refused(spmd):
-    assert ["must split the first axis" in m for m in spmd["second_host_refusals"]] == [True] * 3
+def test_a_loader_built_before_spmd_sends_only_its_host_s_part(spmd):
+    assert spmd["second_host_minibatch"] == [[4, 5, 6, 7], [12, 13, 14, 15]]
+
+
+def test_rows_that_hosts_may_disagree_on_are_refused(spmd):
+    assert ["must load the same rows" in m for m in spmd["second_host_refusals"]] == [True] * 2

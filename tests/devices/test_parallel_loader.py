@@ -281,3 +281,20 @@ def test_data_wrapper_and_sample_generator():
 def test_bad_arguments_are_refused(make, message):
     with pytest.raises(XlaDataError, match=message):
         make()
+
+
+def test_a_spent_parallel_loader_is_an_error():
+    loader = ParallelLoader(range(4), ["cpu", "meta"])
+    batches = loader.per_device_loader("cpu")
+    assert (next(batches), list(loader.per_device_loader("cpu")), next(batches, None)) == (
+        0,
+        [2],
+        None,
+    )
+    for again in (lambda: list(batches), lambda: loader.per_device_loader("cpu")):
+        with pytest.raises(XlaDataError, match="new one for each epoch"):
+            again()
+    assert next(loader.per_device_loader("meta")) == 1
+    loader.close()
+    with pytest.raises(XlaDataError, match="was closed"):
+        loader.per_device_loader("meta")

@@ -6,13 +6,16 @@ from hypothesis import strategies as st
 
 from xla_data._order.order import HOLE
 from xla_data._order.plan import PlainOrder, Plan
+from xla_data._order.share import Share
 
 
 @given(st.integers(0, 200), st.integers(1, 5), st.sampled_from([1, 2, 3, 6]), st.booleans())
 def test_ranks_take_contiguous_slices_of_the_same_global_batches(length, rows, world, pad):
     order, size = PlainOrder(length, shuffle=True, seed=1), 6 * rows
     expected = order.take(2, np.arange(length)).tolist()
-    walks = [list(Plan(order, size, r, world, not pad, pad).walk(2)) for r in range(world)]
+    walks = [
+        list(Plan(order, size, Share((r,), world), not pad, pad).walk(2)) for r in range(world)
+    ]
     seen = []
     for parts in zip(*walks, strict=True):
         for indices, mask in parts:
@@ -44,7 +47,7 @@ class Listed:
 
 def test_holes_are_masked_and_filled_from_their_own_global_batch():
     order = Listed([5, HOLE, HOLE, HOLE, HOLE, 7, 8, 9])
-    walks = [Plan(order, 4, rank, 2, pad_last=True).walk(0) for rank in range(2)]
+    walks = [Plan(order, 4, Share((rank,), 2), pad_last=True).walk(0) for rank in range(2)]
     found = [[(rows.indices.tolist(), rows.mask.tolist()) for rows in walk] for walk in walks]
     assert found[0] == [([5, 5], [True, False]), ([7, 7], [False, True])]
     assert found[1] == [([5, 5], [False, False]), ([8, 9], [True, True])]

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-
+from xla_data._devices.backend import Device
 from xla_data._devices.trees import Flat, field_name
 
 Signature = dict[str, str]
@@ -15,7 +14,7 @@ def signature(batch: Any) -> Signature:
     flat = Flat(batch)
     return {
         field_name(path): f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-        for path, tensor in zip(flat.paths, flat.tensors, strict=True)
+        for path, tensor in [*zip(flat.paths, flat.tensors, strict=True), *flat.jax_arrays.items()]
     }
 
 
@@ -43,9 +42,11 @@ def nbytes(batch: Any) -> int:
     return Flat(batch).nbytes
 
 
-def device_of(batch: Any) -> torch.device | None:
-    """The device, other than the CPU, that holds a tensor of the batch."""
-    return next((tensor.device for tensor in Flat(batch).tensors if not tensor.is_cpu), None)
+def device_of(batch: Any) -> Device:
+    """The device, other than torch's CPU, or the JAX sharding that holds a field of the batch."""
+    flat = Flat(batch)
+    devices = [tensor.device for tensor in flat.tensors if not tensor.is_cpu]
+    return next(iter(devices + [array.sharding for array in flat.jax_arrays.values()]), None)
 
 
 def shallow_copy(batch: Any) -> Any:

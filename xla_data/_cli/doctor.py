@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from xla_data._arguments import one_of
 from xla_data._cli.options import Json
-from xla_data._doctor import examine
+from xla_data._devices.runtimes import RUNTIMES
+from xla_data._doctor.checks import examine
 from xla_data._errors import printable
 
 
@@ -18,11 +20,16 @@ def command(
         str | None, Argument(help="A bucket or folder to try reading, such as gs://name/train.")
     ] = None,
     timeout: Annotated[float, Option(min=0, help="Seconds to wait for the device.")] = 120,
+    runtime: Annotated[
+        str | None, Option(help="xla, jax or torch. By default, the one that is installed.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Check a new TPU VM, or any other machine. Exits with 1 if a check fails."""
+    """Check a machine, and try the loader on its devices. Exits with 1 if a check fails."""
+    if runtime is not None:
+        one_of("--runtime", runtime, tuple(RUNTIMES))
     checks = []
-    for check in examine(bucket, timeout):
+    for check in examine(bucket, timeout, runtime):
         checks.append(check)
         if not as_json:
             _print(f"{check.status:<9}{check.name}", check.detail)

@@ -1,12 +1,17 @@
-"""Matches the tensors of a batch with the shardings that the user gave for them."""
+"""What sharding means for a loader, in torch_xla and JAX alike.
 
-from collections.abc import Mapping
+A sharding gives each device a part of a tensor's rows, and a host needs the parts of its devices.
+The user may give one sharding for all tensors, or a dict of them that is nested like the batch.
+"""
+
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from xla_data._devices.trees import Flat, Path, field_name
 from xla_data._errors import UsageError, XlaDataError, nearest_name
+from xla_data._order.share import Share
 
 
 class MissingShardingError(XlaDataError, KeyError):
@@ -17,6 +22,55 @@ class MissingShardingError(XlaDataError, KeyError):
 
 class UnevenRowsError(XlaDataError, RuntimeError):
     """Devices cannot share a tensor's rows. torch_xla's loader raises RuntimeError too."""
+
+
+def shardings_in(given: Any) -> Iterator[Any]:
+    """The entries of `given`, however it is nested. None stands for a replicated tensor."""
+    if isinstance(given, Mapping) and given:
+        for value in given.values():
+            yield from shardings_in(value)
+    else:
+        yield None if isinstance(given, Mapping) else given
+
+
+def rows_held(given: Share | None, needed: Share, hosts: int) -> Share:
+    """Which rows of the global batch a host's batches are, when its devices hold `needed`.
+
+    `given` is what the loader says that it loads, and None if it only loads some of its own.
+    """
+    if given is not None and given.covers(needed):
+        return given
+    # Where no two hosts hold the same row, each may fill its devices with any rows of its own.
+    if all(len(share.parts) * hosts == share.count for share in (needed, given or needed)):
+        return needed
+    raise UsageError(
+        "Under this sharding several hosts hold the same rows of a batch, so they must load the "
+        "same rows too. Let xla_data.DataLoader choose them: pass global_batch_size, and no "
+        "sampler, rank or world_size."
+    )
+
+
+def global_rows(flat: Flat, share: Share, batch_dim: int) -> int:
+    """The size of the global batch of which `flat` is one host's share."""
+    rows = next((t.shape[batch_dim] for t in flat.tensors if t.ndim > batch_dim), 0)
+    for path, tensor in zip(flat.paths, flat.tensors, strict=True):
+        if tensor.shape[batch_dim : batch_dim + 1] != (rows,):
+            raise UsageError(
+                f"{field_name(path)} has shape {tuple(tensor.shape)}, and so not one row for each "
+                f"of this host's {rows} samples. Hosts that load different samples cannot join "
+                "it into one array. Compute it in the step, or replicate it with None in a dict "
+                "of shardings, which makes every host load the whole batch."
+            )
+    if rows % len(share.parts):
+        raise uneven_rows(flat.paths[0], rows, len(share.parts))
+    return rows // len(share.parts) * share.count
+
+
+def uneven_rows(path: Path, rows: int, devices: int) -> UnevenRowsError:
+    return UnevenRowsError(
+        f"{field_name(path)} has {rows} rows, which {devices} devices cannot share equally. "
+        "Choose a batch size that they divide, and pass drop_last=True or pad_last=True."
+    )
 
 
 def per_tensor(given: Any, flat: Flat, argument: str, *, mask: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The backend for devices that torch drives itself: CPU, CUDA and any other."""
+"""The backends for devices that torch drives itself: the CPU, CUDA, TorchTPU and any other."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from xla_data._devices.shapes import ShapeMonitor
 from xla_data._devices.single_threaded_copy import SingleThreadedCopy
 from xla_data._devices.trees import Flat, flatten
 
+_NEVER_COMPILE = ("cpu", "cuda", "mps", "xpu")
+
 
 class PlainBackend:
     """Uploads with `Tensor.to`. With `device=None` batches pass through untouched."""
@@ -16,7 +18,7 @@ class PlainBackend:
         self.device = device
         self._copy = copy
         # A device that we do not know may well compile for each shape, as XLA does.
-        self.shapes = ShapeMonitor(device is not None and device.type not in ("cpu", "cuda", "mps"))
+        self.shapes = ShapeMonitor(device is not None and device.type not in _NEVER_COMPILE)
 
     def upload(self, batch: Any) -> Any:
         if self.device is None and not isinstance(batch, Flat):
@@ -33,23 +35,28 @@ class PlainBackend:
         pass
 
     def wait(self) -> None:
-        accelerator = torch.accelerator.current_accelerator()
-        if self.device is not None and accelerator and accelerator.type == self.device.type:
-            torch.accelerator.synchronize(self.device)
+        if self.device is not None and self.device.type == "mps":
+            torch.mps.synchronize()
 
 
-class CudaBackend(PlainBackend):
-    """Copies from pinned memory on a stream of its own, beside the training step's kernels."""
+class AcceleratorBackend(PlainBackend):
+    """Copies from pinned memory on a stream of its own, beside the training step's kernels.
+
+    It needs only `torch.accelerator`, and so serves CUDA, TorchTPU, XPU and their like.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._stream = torch.cuda.Stream(device)
+        self._stream = torch.Stream(device)
+        # TorchTPU has no `record_stream`, nor the need: its steps hold on to their inputs.
+        self._reuses_memory = device.type != "tpu"
 
     def upload(self, batch: Any) -> Any:
         flat = flatten(batch)
         # A new thread's current device is 0, where pinning would create a second CUDA context.
-        torch.cuda.set_device(self.device)
-        with torch.cuda.stream(self._stream), SingleThreadedCopy(flat.nbytes):
+        torch.accelerator.set_device_index(self._stream.device_index)
+        # A blocking copy would wait for the steps that are queued.
+        with self._stream, SingleThreadedCopy(flat.nbytes):
             moved = [_pinned(t).to(self.device, non_blocking=True) for t in flat.tensors]
         # Only the uploading thread waits, and the batch is then ready for every stream.
         self._stream.synchronize()
@@ -58,10 +65,14 @@ class CudaBackend(PlainBackend):
     def record_use(self, batch: Any) -> None:
         # Otherwise the allocator could reuse a freed batch's memory for the next upload while
         # the step's kernels still read it.
-        stream = torch.cuda.current_stream(self.device)
-        for tensor in flatten(batch).tensors:
-            if tensor.is_cuda and tensor.layout == torch.strided:
-                tensor.record_stream(stream)
+        if self._reuses_memory:
+            stream = torch.accelerator.current_stream(self.device)
+            for tensor in flatten(batch).tensors:
+                if not tensor.is_cpu and tensor.layout == torch.strided:
+                    tensor.record_stream(stream)
+
+    def wait(self) -> None:
+        torch.accelerator.synchronize(self.device)
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:

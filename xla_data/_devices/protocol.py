@@ -3,8 +3,6 @@
 import threading
 from typing import Any, Protocol
 
-import torch
-
 from xla_data._devices.shapes import ShapeMonitor
 
 UPLOAD_THREAD = "xla_data-upload"
@@ -19,8 +17,8 @@ class Backend(Protocol):
     """One device. `upload` may run on any thread; the rest runs on the training loop's."""
 
     @property
-    def device(self) -> torch.device | None:
-        """Where batches go, with its index filled in. None leaves them as they are."""
+    def device(self) -> Any:
+        """A torch device with its index filled in, or JAX's. None leaves batches as they are."""
 
     @property
     def shapes(self) -> ShapeMonitor:

@@ -1,52 +1,68 @@
-"""Chooses the SPMD sharding of each tensor of a batch from the user's `input_sharding`."""
+"""Applies the user's `input_sharding` to a batch, under torch_xla's SPMD."""
 
-import math
-from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
+import torch_xla
 import torch_xla.runtime as xr
 from torch_xla.distributed.spmd import ShardingSpec
 
-from xla_data._devices.placement import UnevenRowsError, per_tensor
-from xla_data._devices.trees import Flat, Path, field_name
+from xla_data._devices.placement import (
+    global_rows,
+    per_tensor,
+    rows_held,
+    shardings_in,
+    uneven_rows,
+)
+from xla_data._devices.trees import Flat, Path
 from xla_data._errors import UsageError
+from xla_data._order.share import Share
 
 
 class InputSharding:
     """One `ShardingSpec` for all tensors, or a mapping, nested or not, from keys to specs.
 
-    `host_local` says that each host was given only its part of the global batch.
+    `share` says which rows of the global batch the batches hold. Where the loader does not know,
+    they are the whole of it, or this host's part if a spec says `minibatch`.
     """
 
-    def __init__(self, given: Any, *, batch_dim: int, host_local: bool) -> None:
-        specs = list(_specs_in(given))
-        if specs and not xr.is_spmd():
-            raise UsageError(
-                "input_sharding needs SPMD, which is off. Call torch_xla.runtime.use_spmd() "
-                "before the first use of the device."
-            )
+    def __init__(self, given: Any, *, batch_dim: int, share: Share | None) -> None:
+        specs = _specs_in(given)
+        if share is None and not any(spec and spec.minibatch for spec in specs):
+            share = Share()
         self._given = given
         self._batch_dim = batch_dim
-        self._in_parts = xr.process_count() > 1 and (host_local or any(s.minibatch for s in specs))
-        if self._in_parts:
-            _check_parts(specs, batch_dim)
-        # Hosts that hold different rows cannot replicate a tensor that was left out.
-        self._default = specs[0] if self._in_parts else None
-        self._fitted: dict[tuple[int, int, bool], ShardingSpec] = {}
+        self._share = rows_held(share, needed_share(given, batch_dim), xr.process_count())
+        self._minibatch = self._share == _minibatch_share(specs, batch_dim) != Share()
+        self._mask_spec = None if self._share.is_whole else specs[0]
+        self._fitted: dict[tuple[int, int, bool], tuple[ShardingSpec, int]] = {}
 
-    def specs(self, flat: Flat) -> list[ShardingSpec | None]:
-        """The spec of each of the batch's tensors. None replicates it."""
-        given = per_tensor(self._given, flat, "input_sharding", mask=None)
-        return [self._fit(*entry) for entry in zip(given, flat.paths, flat.tensors, strict=True)]
+    def apply(
+        self, flat: Flat, ready: dict[int, torch.Tensor]
+    ) -> tuple[list[torch.Tensor], list[Any]]:
+        """What to send for those of `flat`'s tensors that are `ready`, and the sharding of each."""
+        given = per_tensor(self._given, flat, "input_sharding", mask=self._mask_spec)
+        specs = [self._fit(given[n], flat.paths[n], tensor) for n, tensor in ready.items()]
+        tensors = list(ready.values())
+        if not self._share.is_whole:
+            total = global_rows(flat, self._share, self._batch_dim)
+            if not self._minibatch:
+                tensors = [self._at_global_size(tensor, total) for tensor in tensors]
+        return tensors, [spec and spec.xla_spec(t) for spec, t in zip(specs, tensors, strict=True)]
+
+    def _at_global_size(self, tensor: torch.Tensor, total: int) -> torch.Tensor:
+        """torch_xla reads only its own devices' rows, so the others' pages are never touched."""
+        dim = self._batch_dim
+        whole = tensor.new_empty((*tensor.shape[:dim], total, *tensor.shape[dim + 1 :]))
+        return whole.index_copy_(dim, torch.from_numpy(self._share.rows(total)), tensor)
 
     def _fit(
-        self, given: ShardingSpec | None, path: Path, tensor: torch.Tensor
+        self, spec: ShardingSpec | None, path: Path, tensor: torch.Tensor
     ) -> ShardingSpec | None:
-        spec = given or self._default
         if spec is None or tensor.numel() == 0:
             return None
-        exact = given is not None and len(spec.partition_spec) == tensor.ndim > 0
+        exact = len(spec.partition_spec) == tensor.ndim > 0
         if not exact and min(tensor.ndim, len(spec.partition_spec)) <= self._batch_dim:
             return None
         key = (id(spec), tensor.ndim, exact)
@@ -54,16 +70,53 @@ class InputSharding:
             axes: list[Any] = list(spec.partition_spec) if exact else [None] * tensor.ndim
             if not exact:
                 axes[self._batch_dim] = spec.partition_spec[self._batch_dim]
-            # On one host the part is the whole batch, and minibatch mode would ignore the mesh.
-            self._fitted[key] = _make_spec(spec.mesh, tuple(axes), self._in_parts)
-        devices = xr.addressable_runtime_device_count()
-        if (spec.minibatch or self._in_parts) and len(tensor) % devices:
-            raise UnevenRowsError(
-                f"{field_name(path)} has {len(tensor)} rows, which this host's {devices} devices "
-                "cannot share equally. Choose a batch size that they divide, and pass "
-                "drop_last=True or pad_last=True."
-            )
-        return self._fitted[key]
+            count = _row_parts(spec, self._batch_dim)[1]
+            devices = max(1, count * len(self._share.parts) // self._share.count)
+            self._fitted[key] = _make_spec(spec.mesh, tuple(axes), self._minibatch), devices
+        fitted, devices = self._fitted[key]
+        # torch_xla would pad uneven rows, which moves the bounds between the hosts' parts.
+        if spec.minibatch or not self._share.is_whole:
+            rows = tensor.shape[min(self._batch_dim, tensor.ndim - 1)]
+            if rows % devices:
+                raise uneven_rows(path, rows, devices)
+        return fitted
+
+
+def needed_share(given: Any, batch_dim: int) -> Share:
+    """The rows of a global batch that this host's devices hold."""
+    specs = _specs_in(given)
+    return _minibatch_share(specs, batch_dim) or Share.union(
+        Share(tuple(sorted(set(parts))), count)
+        for parts, count in (_row_parts(spec, batch_dim) for spec in specs)
+    )
+
+
+def _minibatch_share(specs: list[ShardingSpec | None], batch_dim: int) -> Share | None:
+    """The rows for torch_xla's `minibatch` mode, which saves a copy, if it puts them right.
+
+    That mode deals a host's rows to its devices in turn, whatever the mesh says.
+    """
+    own = Share((xr.process_index(),), xr.process_count())
+    for spec in specs:
+        parts, count = _row_parts(spec, batch_dim)
+        in_turn = spec and batch_dim == 0 and count == spec.mesh.size() and parts == sorted(parts)
+        if not in_turn or not Share(tuple(parts), count).covers(own):
+            return None
+    return own
+
+
+def _row_parts(spec: ShardingSpec | None, batch_dim: int) -> tuple[list[int], int]:
+    """The part of the rows that each of this host's devices holds, and how many parts there are."""
+    entry = spec.partition_spec[batch_dim : batch_dim + 1] if spec else ()
+    if spec is None or not entry or entry[0] is None:
+        return [0], 1
+    names = entry[0] if isinstance(entry[0], tuple) else entry
+    axes = [spec.mesh.get_axis_name_idx(name) if isinstance(name, str) else name for name in names]
+    grid = np.moveaxis(spec.mesh.get_logical_mesh(), axes, range(len(axes)))
+    holders = grid.reshape(np.prod(grid.shape[: len(axes)]), -1)  # (part, replica)
+    part_of = {device: part for part, row in enumerate(holders.tolist()) for device in row}
+    local = torch_xla._XLAC._xla_get_runtime_devices()  # such as "TPU:12"
+    return [part_of[int(name.partition(":")[2])] for name in local], len(holders)
 
 
 def _make_spec(mesh: Any, axes: tuple[Any, ...], minibatch: bool) -> ShardingSpec:
@@ -76,33 +129,17 @@ def _make_spec(mesh: Any, axes: tuple[Any, ...], minibatch: bool) -> ShardingSpe
     return spec
 
 
-def _specs_in(given: Any) -> Iterator[ShardingSpec]:
-    if isinstance(given, ShardingSpec):
-        yield given
-    elif isinstance(given, Mapping):
-        for value in given.values():
-            yield from _specs_in(value)
-    elif given is not None:
+def _specs_in(given: Any) -> list[ShardingSpec | None]:
+    specs = list(shardings_in(given))
+    for spec in specs:
+        if not isinstance(spec, ShardingSpec | None):
+            raise UsageError(
+                f"input_sharding holds {spec!r}. Pass a torch_xla ShardingSpec, such as "
+                "ShardingSpec(mesh, ('data', None)), or a dict of them."
+            )
+    if any(specs) and not xr.is_spmd():
         raise UsageError(
-            f"input_sharding holds {given!r}. Pass a torch_xla ShardingSpec, such as "
-            "ShardingSpec(mesh, ('data', None)), or a dict of them."
+            "input_sharding needs SPMD, which is off. Call torch_xla.runtime.use_spmd() "
+            "before the first use of the device."
         )
-
-
-def _check_parts(specs: list[ShardingSpec], batch_dim: int) -> None:
-    """torch_xla assembles hosts' parts only where all devices split the first axis."""
-    if not specs or batch_dim != 0 or not all(map(_splits_rows_over_all_devices, specs)):
-        raise UsageError(
-            "Each host loads its own part of the batch, so input_sharding must split the first "
-            "axis over every device of the mesh, as ShardingSpec(mesh, ('data', None)) does on a "
-            "1-D mesh. For any other layout pass rank=0 and world_size=1 without minibatch, so "
-            "that each host loads the whole batch."
-        )
-
-
-def _splits_rows_over_all_devices(spec: ShardingSpec) -> bool:
-    first = spec.partition_spec[0] if spec.partition_spec else None
-    axes = first if isinstance(first, tuple) else () if first is None else (first,)
-    mesh = spec.mesh
-    indices = [mesh.get_axis_name_idx(a) if isinstance(a, str) else a for a in axes]
-    return math.prod(mesh.mesh_shape[index] for index in indices) == mesh.size()
+    return specs

@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from xla_data._running import jax_is_running
+
 Path = tuple[Hashable, ...]
 _Build = Callable[[Iterator[torch.Tensor]], Any]
 
@@ -50,12 +52,19 @@ class Flat:
     """
 
     def __init__(
-        self, batch: Any, edit_column: Callable[[list[Any]], list[Any]] | None = None
+        self,
+        batch: Any,
+        edit_column: Callable[[list[Any]], list[Any]] | None = None,
+        *,
+        fetch: bool = False,
     ) -> None:
         self.tensors: list[torch.Tensor] = []
         self.paths: list[Path] = []
+        self.jax_arrays: dict[Path, Any] = {}
+        """These stay where they are, unless `fetch` makes tensors of them."""
         self.nbytes = 0
         self._edit_column = edit_column
+        self._fetch = fetch
         self._inside: set[int] = set()
         self._build = self._visit(batch, ())
 
@@ -90,11 +99,19 @@ class Flat:
         if _is_data_wrapper(node):
             parts = self._visit_items(list(node.get_tensors()), path)
             return lambda tensors: node.from_tensors(parts(tensors))
+        if jax_is_running() and isinstance(node, sys.modules["jax"].Array):
+            if self._fetch:
+                return self._visit_array(np.asarray(node), path)
+            self.jax_arrays[path] = node
+            self.nbytes += node.nbytes
+            return _constant(node)
         if isinstance(node, _OPAQUE) or id(node) in self._inside:
             return _constant(node)
         return self._visit_object(node, path)
 
     def _visit_array(self, array: np.ndarray, path: Path) -> _Build:
+        if array.dtype.kind == "V" and array.dtype.name == "bfloat16":  # JAX's extension of NumPy
+            return self._visit(torch.tensor(array.view(np.int16)).view(torch.bfloat16), path)
         if array.dtype.kind not in "biufc":
             self.nbytes += array.nbytes
             return _constant(array.copy())

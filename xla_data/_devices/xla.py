@@ -10,10 +10,11 @@ import torch_xla.runtime as xr
 
 from xla_data._devices.protocol import inside_another_loader
 from xla_data._devices.shapes import ShapeMonitor
-from xla_data._devices.sharding import InputSharding
+from xla_data._devices.sharding import InputSharding, needed_share
 from xla_data._devices.single_threaded_copy import SingleThreadedCopy
 from xla_data._devices.trees import Path, field_name, flatten
 from xla_data._errors import UsageError
+from xla_data._order.share import Share
 
 # torch_xla reads these back as the signed type of the same width: token 50000 becomes -15536.
 _WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
@@ -21,7 +22,7 @@ _WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: to
 
 class XlaBackend:
     def __init__(
-        self, device: torch.device, input_sharding: Any, *, batch_dim: int, host_local: bool
+        self, device: torch.device, input_sharding: Any, *, batch_dim: int, share: Share | None
     ) -> None:
         # Replica threads pass no device on to their children, so fix the index before any starts.
         self.device = torch_xla.device() if device.index is None else device
@@ -34,9 +35,7 @@ class XlaBackend:
         self._name = str(self.device)
         self._sharding = None
         if input_sharding is not None or xr.is_spmd():
-            self._sharding = InputSharding(
-                input_sharding, batch_dim=batch_dim, host_local=host_local
-            )
+            self._sharding = InputSharding(input_sharding, batch_dim=batch_dim, share=share)
 
     def upload(self, batch: Any) -> Any:
         flat = flatten(batch)
@@ -48,11 +47,9 @@ class XlaBackend:
             ready = [_uploadable(tensors[index], flat.paths[index]) for index in to_upload]
             shardings = None
             if self._sharding is not None:
-                specs = self._sharding.specs(flat)
-                shardings = [
-                    spec.xla_spec(tensor) if (spec := specs[index]) else None
-                    for index, tensor in zip(to_upload, ready, strict=True)
-                ]
+                ready, shardings = self._sharding.apply(
+                    flat, dict(zip(to_upload, ready, strict=True))
+                )
             # The call beneath `send_cpu_data_to_device`, which takes one spec for all and walks
             # the batch twice. Unlike `Tensor.to`, it sends 0-d values as data, not as constants.
             sent = torch_xla._XLAC._xla_tensors_from_aten(
@@ -90,6 +87,11 @@ def replica(*, start_runtime: bool) -> tuple[int, int]:
         return xr.process_index(), xr.process_count()
     world_size = xr.world_size()
     return (xr.global_ordinal(), world_size) if world_size > 1 else (0, 1)
+
+
+def host_share(input_sharding: Any, batch_dim: int) -> Share | None:
+    """Under SPMD, the rows that this host's devices hold."""
+    return needed_share(input_sharding, batch_dim) if xr.is_spmd() else None
 
 
 def _uploadable(tensor: torch.Tensor, path: Path) -> torch.Tensor:

@@ -18,6 +18,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 
@@ -129,11 +130,15 @@ class Channel:
         return number, [descriptor]
 
 
-def encode(message: Any) -> list[memoryview]:
-    """A pickle, followed by the memory of its tensors and arrays."""
+def encode(message: Any, by_value: bool = False) -> list[memoryview]:
+    """A pickle, followed by the memory of its tensors and arrays.
+
+    `by_value` sends the classes that the user's script defines, where only one side has run it.
+    """
     buffers: list[pickle.PickleBuffer] = []
     file = io.BytesIO()
-    _Pickler(file, protocol=5, buffer_callback=buffers.append).dump(message)
+    pickler = ByValuePickler if by_value else _Pickler
+    pickler(file, protocol=5, buffer_callback=buffers.append).dump(message)
     return [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
 
 
@@ -153,6 +158,12 @@ def reduce_tensor(value: Any) -> Any:
 
 class _Pickler(pickle.Pickler):
     reducer_override = staticmethod(reduce_tensor)
+
+
+class ByValuePickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        reduced = reduce_tensor(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

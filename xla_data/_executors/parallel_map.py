@@ -47,7 +47,7 @@ def parallel_map(
     elif executor == "thread":
         pool = ThreadExecutor(job, count)
     else:
-        pool = ProcessExecutor(job, count, multiprocessing.get_context("fork"))
+        pool = ProcessExecutor(job, count, default="fork")
 
     def window() -> int:
         if isinstance(pool, RayExecutor):  # It runs all that it is given at once.

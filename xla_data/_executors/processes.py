@@ -9,6 +9,7 @@ import gc
 import mmap
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import threading
@@ -22,7 +23,9 @@ from typing import Any
 from xla_data._errors import WorkerError
 from xla_data._executors.channel import Channel, anonymous_file, decode, encode
 from xla_data._executors.failure import Failure
+from xla_data._executors.forkserver import ServedProcess, pickle_by_value
 from xla_data._executors.protocol import Job, Outcome, Task, in_stage
+from xla_data._running import jax_is_running
 from xla_data._timing import Stage, Trace
 
 # How long a worker may go on with its batch after closing, before it is killed.
@@ -46,9 +49,16 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 class ProcessExecutor:
-    """Workers take tasks in turn, so each one's random numbers fall as under torch's loader."""
+    """Workers take tasks in turn, so each one's random numbers fall as under torch's loader.
 
-    def __init__(self, job: Job, workers: int, context: BaseContext | None = None) -> None:
+    Without a `context` they start as `default` says, unless JAX's threads make a fork unsafe.
+    """
+
+    def __init__(
+        self, job: Job, workers: int, context: BaseContext | None = None, default: str | None = None
+    ) -> None:
+        pickled = pickle_by_value(job) if context is None and jax_is_running() else None
+        context = context or multiprocessing.get_context(default)
         self._workers: list[_Worker] = []
         self._closing = threading.Lock()
         self._grace = GRACE_SECONDS
@@ -56,7 +66,7 @@ class ProcessExecutor:
         try:
             stages = mmap.mmap(descriptor, 0)
             for number in range(workers):
-                self._workers.append(_Worker(job, number, stages, descriptor, context))
+                self._workers.append(_Worker(job, number, stages, descriptor, context, pickled))
         except BaseException:
             self.close()
             raise
@@ -97,7 +107,13 @@ class ProcessExecutor:
 
 class _Worker:
     def __init__(
-        self, job: Job, number: int, stages: mmap.mmap, descriptor: int, context: Any
+        self,
+        job: Job,
+        number: int,
+        stages: mmap.mmap,
+        descriptor: int,
+        context: Any,
+        pickled: bytes | None,
     ) -> None:
         self.job, self.number = job, number
         self.sent = self.received = 0
@@ -109,21 +125,22 @@ class _Worker:
                 socket.send_fds(ours, [b"s"], [descriptor])
                 self.channel = Channel(ours)
                 _parent_ends.add(self.channel)
-                self.process = (context or multiprocessing).Process(
+                self.process = (ServedProcess if pickled else context.Process)(
                     target=_serve,
-                    args=(theirs, job, number),
+                    args=(theirs, pickled or job, number),
                     name=f"xla_data-worker-{number}",
                     daemon=True,
                 )
                 self.process.start()
-        self.forked = (context or multiprocessing).get_start_method() == "fork"
+        self.forked = not pickled and context.get_start_method() == "fork"
+        self._by_value = bool(pickled)
 
     @property
     def stage(self) -> str | None:
         return _STAGES[self._stages[self.number]]
 
     def send(self, task: Task | None) -> None:
-        parts = encode(task)
+        parts = encode(task, self._by_value)
         # A death is reported in its turn, after the batches that came before it.
         with contextlib.suppress(ConnectionError):
             self.channel.send(parts)
@@ -192,7 +209,7 @@ class _Pending:
         )
 
 
-def _serve(end: socket.socket, job: Job, number: int) -> None:
+def _serve(end: socket.socket, sent: Job | bytes, number: int) -> None:
     # The terminal sends Ctrl-C to the workers too, but the parent decides what it means.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -209,12 +226,13 @@ def _serve(end: socket.socket, job: Job, number: int) -> None:
     inbox: SimpleQueue[list[Any] | None] = SimpleQueue()
     dismissed = threading.Event()
     threading.Thread(target=_listen, args=(channel, inbox, dismissed), daemon=True).start()
+    job: Job = pickle.loads(sent) if isinstance(sent, bytes) else sent
     job.enter_worker(number, len(stages))
     while (parts := inbox.get()) is not None and not dismissed.is_set():
         if (task := decode(parts)) is None:
             return
         try:
-            channel.send(_answer(job, job(task, Trace(show)), number))
+            channel.send(_answer(job, job(task, Trace(show)), number, job is not sent))
         except ConnectionError:
             return
 
@@ -232,9 +250,9 @@ def _listen(
     os._exit(1)  # The worker is stuck, and there may be no parent left to kill it.
 
 
-def _answer(job: Job, outcome: Outcome, number: int) -> list[memoryview]:
+def _answer(job: Job, outcome: Outcome, number: int, by_value: bool) -> list[memoryview]:
     try:
-        return encode(outcome)
+        return encode(outcome, by_value)
     except Exception as cause:
         error = WorkerError(
             f"A batch cannot leave worker {number}, since it does not pickle: {cause}. Return "

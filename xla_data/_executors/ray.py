@@ -13,7 +13,6 @@ import time
 import weakref
 from typing import Any
 
-import cloudpickle
 from torch.utils.data._utils import worker as torch_worker
 
 from xla_data._executors import channel
@@ -89,13 +88,5 @@ class _RemoteJob:
         if outcome.error is not None:
             outcome.error = for_the_driver(outcome.error)
         file = io.BytesIO()
-        _Pickler(file, protocol=5).dump(outcome)
+        channel.ByValuePickler(file, protocol=5).dump(outcome)
         return file.getvalue()
-
-
-class _Pickler(cloudpickle.Pickler):
-    """Knows the classes of the user's script, and sends only a tensor's own memory."""
-
-    def reducer_override(self, value: Any) -> Any:
-        reduced = channel.reduce_tensor(value)
-        return super().reducer_override(value) if reduced is NotImplemented else reduced

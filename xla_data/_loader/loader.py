@@ -28,6 +28,7 @@ from xla_data._loader.stats import Stats
 from xla_data._loader.workers import IdleWorkers, WorkerSettings, choose_workers, default_workers
 from xla_data._ops.collate import collate
 from xla_data._ops.dataset import Dataset, Stream
+from xla_data._order.share import Share
 from xla_data._sources.batching import Batching, check_arguments, find_batching
 from xla_data._sources.protocol import Reader, Source, Start, WorkerLayout
 from xla_data._sources.state import State, require_same, require_same_content
@@ -48,8 +49,8 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
     loader would. For our datasets, no `num_workers` means as many as pay off.
 
     Args:
-        device: Where batches go. On XLA the loader also ends each step. None leaves them as
-            they were collated.
+        device: Where batches go: a torch device or `DeviceMesh`, a `jax.Device`, a JAX sharding or
+            a dict of them. On XLA the loader also ends each step. None leaves batches as collated.
         seed: Keys the shuffle and the random transforms, whatever the workers. Without it a
             sharded loader uses 0, and any other draws from torch's generator.
         global_batch_size: Shards the data: rank r gets the r-th slice of each global batch.
@@ -57,7 +58,7 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
         steps: Makes a pass exactly this many batches, running through as many epochs as that takes.
         pad_last: Yields `(batch, mask)` with one shape throughout; the mask marks real rows.
         executor: "thread", "process", "ray", or "auto" to choose by the dataset.
-        input_sharding: Under SPMD, a `ShardingSpec` or a dict of them.
+        input_sharding: For "xla" under SPMD or for "jax", a sharding or a dict of them.
         batches_per_execution: How many batches make one XLA step.
     """
 
@@ -94,6 +95,7 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
     ) -> None:
         self._given = {name: value for name, value in locals().items() if name in _PARAMETERS}
         check_arguments(self._given)
+        self._outer_share: Share | None = None
         self._batching = batching = find_batching(self._given, starting=False)
         self._ours = ours = our_dataset(dataset)
         has_samplers = sampler is not None or batch_sampler is not None
@@ -372,8 +374,15 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
                 self._load(self._position.source, self._loaded_states)  # For the rank found now.
         return self._position.source
 
+    def _share_under(self, outer: Share | None) -> Share | None:
+        """For a loader around this one, whose devices hold `outer`: the rows that it will get."""
+        self._outer_share = outer
+        self._source(starting=True)
+        return self._batching.share if self._batching.sharded else None
+
     def _find_batching(self, starting: bool) -> Batching:
-        found, known = find_batching(self._given, starting=starting), self._batching
+        found = find_batching(self._given, starting=starting, outer=self._outer_share)
+        known = self._batching
         if known.world_size == 1 or threading.current_thread() is threading.main_thread():
             return found
         # Where replicas are threads, any other thread sees the rank of the first.
@@ -423,7 +432,7 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
         backend = open_backend(
             self._given["device"],
             self._given["input_sharding"],
-            host_local=self._batching.world_size > 1,
+            share=self._batching.share if self._batching.sharded else None,
             copy=self._ours is None,
         )
         if isinstance(self._ours, Dataset) and self._ours._shapes_vary:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from xla_data._order.order import HOLE, Indices, Order
 from xla_data._order.permutation import permute
+from xla_data._order.share import WHOLE, Share
 
 Mask = NDArray[np.bool_]
 
@@ -50,9 +51,8 @@ class Rows(NamedTuple):
 class Plan:
     order: Order
     batch_size: int
-    """Of the global batch, which `world_size` divides."""
-    rank: int = 0
-    world_size: int = 1
+    """Of the global batch, which the share's count of parts divides."""
+    share: Share = WHOLE
     drop_last: bool = False
     pad_last: bool = False
 
@@ -63,15 +63,14 @@ class Plan:
 
     def walk(self, epoch: int, start: int = 0) -> Iterator[Rows]:
         """The rest of an epoch, from step `start`."""
-        count = max(1, min(_RUN_STEPS, _RUN_POSITIONS * self.world_size // self.batch_size))
+        count = max(1, min(_RUN_STEPS, _RUN_POSITIONS // self.share.size(self.batch_size)))
         for first in range(start, self.steps, count):
             yield from self.run(epoch, first, count)
 
     def run(self, epoch: int, first: int, count: int) -> list[Rows]:
         """Up to `count` steps, from `first`."""
-        size = self.batch_size // self.world_size
         steps = np.arange(first, min(first + count, self.steps), dtype=np.int64)
-        positions = steps[:, None] * self.batch_size + (self.rank * size + np.arange(size))
+        positions = steps[:, None] * self.batch_size + self.share.rows(self.batch_size)
         indices = self._take(epoch, positions.ravel()).reshape(positions.shape)
         if not self.pad_last:
             rows = list(indices)

@@ -34,6 +34,13 @@ class Share:
         size = math.gcd(rows, *(np.flatnonzero(np.diff(held)) + 1).tolist())
         return Share(tuple(np.flatnonzero(held[::size]).tolist()), rows // size)
 
+    @property
+    def is_whole(self) -> bool:
+        return len(self.parts) == self.count
+
+    def covers(self, other: "Share") -> bool:
+        return Share.union([self, other]) == Share.union([self])
+
     def size(self, total: int) -> int:
         """How many of a global batch's `total` rows these are. `count` divides `total`."""
         return total // self.count * len(self.parts)
@@ -42,3 +49,6 @@ class Share:
         """Their positions in that batch, in rising order."""
         size = total // self.count
         return (np.array(self.parts, dtype=np.int64)[:, None] * size + np.arange(size)).ravel()
+
+
+WHOLE = Share()

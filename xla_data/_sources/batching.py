@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from xla_data._arguments import EXECUTORS, one_of, whole_number
-from xla_data._devices.backend import find_rank, open_backend, parse_device
+from xla_data._devices.backend import find_rank, find_share, spans_jax_hosts, split_device
 from xla_data._errors import UsageError
-from xla_data._order.share import Share
+from xla_data._order.share import WHOLE, Share
 
 
 @dataclass(frozen=True)
@@ -20,16 +22,20 @@ class Batching:
     drop_last: bool = False
     pad_last: bool = False
     sharded: bool = False
-    rank: int = 0
-    world_size: int = 1
+    share: Share = WHOLE
+
+    @property
+    def rank(self) -> int:
+        """The same for processes that load the same rows, as tensor-parallel peers do."""
+        return self.share.parts[0]
+
+    @property
+    def world_size(self) -> int:
+        return self.share.count
 
     @property
     def global_size(self) -> int:
-        return (self.size or 1) * self.world_size
-
-    @property
-    def share(self) -> Share:
-        return Share((self.rank,), self.world_size)
+        return (self.size or 1) // len(self.share.parts) * self.share.count
 
     def steps(self, samples: int) -> int:
         whole, rest = divmod(samples, self.global_size)
@@ -67,8 +73,7 @@ def check_arguments(given: Mapping[str, Any]) -> None:
     whole_number("batches_per_execution", given["batches_per_execution"], 1)
     if given["steps"] is not None:
         whole_number("steps", given["steps"], 1)
-    if parse_device(given["device"]) is None:
-        open_backend(None, given["input_sharding"])  # It refuses a sharding without a device.
+    split_device(given["device"], given["input_sharding"])
     sharded = given["global_batch_size"] is not None
     has_batch_sampler = given["batch_sampler"] is not None
     if given["pad_last"] and given["drop_last"]:
@@ -90,13 +95,25 @@ def check_arguments(given: Mapping[str, Any]) -> None:
         )
     if sharded:
         whole_number("global_batch_size", given["global_batch_size"], 1)
+    may_shard = given["sampler"] is not None or isinstance(given["dataset"], IterableDataset)
+    if not (sharded or may_shard or has_batch_sampler) and spans_jax_hosts(
+        given["device"], given["input_sharding"]
+    ):
+        raise UsageError(
+            "The sharding spans several hosts, and each would fill its devices with the same "
+            "samples. Pass global_batch_size in place of batch_size. If each host has a dataset "
+            "of its own, pass a sampler."
+        )
 
 
-def find_batching(given: Mapping[str, Any], *, starting: bool) -> Batching:
+def find_batching(
+    given: Mapping[str, Any], *, starting: bool, outer: Share | None = None
+) -> Batching:
     """The batching for this thread's rank, as the job stands now.
 
     Unless a pass is `starting`, the job may be yet to launch. So this neither starts the device's
-    runtime nor refuses what other ranks would make right.
+    runtime nor refuses what other ranks would make right. `outer` is what a loader around
+    this one needs for its devices.
     """
     # These go into the state, and NumPy's bool is not JSON.
     flags = [bool(given[name]) for name in ("shuffle", "drop_last", "pad_last")]
@@ -106,16 +123,20 @@ def find_batching(given: Mapping[str, Any], *, starting: bool) -> Batching:
         size = batch_size if given["batch_sampler"] is None else None
         return Batching(size, shuffle, drop_last, pad_last)
     total = int(given["global_batch_size"])
-    if rank is None or world_size is None:
-        found = find_rank(given["device"] if starting else None)
-        if found == (0, 1) and not starting:
-            return Batching(total, shuffle, drop_last, pad_last, sharded=True)
-        rank, world_size = _complete(rank, world_size, *found)
-    rank, world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
-    if rank >= world_size:
-        raise UsageError(f"rank={rank} is outside world_size={world_size}. Count ranks from 0.")
-    size, rest = divmod(total, world_size)
-    if rest:
+    share = None
+    if rank is None and world_size is None:
+        share = outer or find_share(given["device"], given["input_sharding"])
+    if share is None:
+        if rank is None or world_size is None:
+            found = find_rank(given["device"] if starting else None)
+            if found == (0, 1) and not starting:
+                return Batching(total, shuffle, drop_last, pad_last, sharded=True)
+            rank, world_size = _complete(rank, world_size, *found)
+        share = Share((whole_number("rank", rank, 0),), whole_number("world_size", world_size, 1))
+        if rank >= world_size:
+            raise UsageError(f"rank={rank} is outside world_size={world_size}. Count ranks from 0.")
+    size, world_size = share.size(total), share.count
+    if total % world_size:
         raise UsageError(
             f"global_batch_size={total} cannot be shared equally among world_size={world_size} "
             f"ranks. Pass a multiple of {world_size}."
@@ -125,7 +146,7 @@ def find_batching(given: Mapping[str, Any], *, starting: bool) -> Batching:
             f"batch_size={batch_size} contradicts global_batch_size={total}, which gives each of "
             f"{world_size} ranks {size} samples. Pass only one of them."
         )
-    return Batching(size, shuffle, drop_last, pad_last, True, rank, world_size)
+    return Batching(size, shuffle, drop_last, pad_last, True, share)
 
 
 def _complete(

@@ -134,7 +134,7 @@ class PlannedSource(Source):
             )
             order = dataset._order(replace(request, indices="aliases"))
         order = plain if order is None else order
-        return Plan(order, size, batching.rank, batching.world_size, **ends)
+        return Plan(order, size, batching.share, **ends)
 
 
 class _PlannedEpoch(Epoch):

@@ -34,7 +34,7 @@ class EpochSampler(Sampler[Any]):
     def __len__(self) -> int:
         plan = self._planned().plan
         length = plan.steps * plan.batch_size
-        return (length if plan.pad_last else min(length, plan.order.length)) // plan.world_size
+        return plan.share.size(length if plan.pad_last else min(length, plan.order.length))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_epochs": None}

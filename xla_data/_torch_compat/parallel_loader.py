@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from xla_data._arguments import whole_number
-from xla_data._devices.backend import Device, open_backend, parse_device
+from xla_data._devices.backend import Device, find_share, open_backend, parse_device
 from xla_data._devices.prefetcher import MAX_BYTES, Prefetcher
 from xla_data._errors import UsageError
 from xla_data._torch_compat.delivered_state import DeliveredState
 from xla_data._torch_compat.padding import Padder
-from xla_data._torch_compat.round_robin import HandSource, RoundRobinSplitter
+from xla_data._torch_compat.round_robin import QueueSource, RoundRobinSplitter
 
 _ABANDONED_SECONDS = 60.0
 
@@ -24,7 +24,7 @@ class ParallelLoader:
 
     Args:
         cpu_loader: The iterable. One thread at a time reads it.
-        devices: XLA devices, or any other torch devices.
+        devices: XLA devices, or any others that `DataLoader` takes.
         batchdim: The axis that holds a batch's rows, for `input_sharding` and `pad_last`.
         batches_per_execution: How many batches make one step of the device.
         loader_prefetch_size: With several devices, how many batches may wait on the host for each.
@@ -52,16 +52,22 @@ class ParallelLoader:
         whole_number("loader_prefetch_size", loader_prefetch_size, 1)
         whole_number("device_prefetch_size", device_prefetch_size, 1)
         whole_number("host_to_device_transfer_threads", host_to_device_transfer_threads, 1)
-        if isinstance(devices, str | torch.device) or not devices or None in devices:
+        if (
+            isinstance(devices, str)
+            or not isinstance(devices, Sequence)
+            or not devices
+            or None in devices
+        ):
             raise UsageError(f"devices is {devices!r}. Pass a list, such as [torch_xla.device()].")
-        # Our own DataLoader says when it gives each host only a part of the global batch.
-        host_local = getattr(cpu_loader, "_host_local", False)
+        share = None
+        if hasattr(cpu_loader, "_share_under"):  # Our own DataLoader loads what the devices need.
+            share = cpu_loader._share_under(find_share(devices[0], input_sharding, batchdim))
         self._backends = [
-            open_backend(device, input_sharding, batch_dim=batchdim, host_local=host_local)
+            open_backend(device, input_sharding, batch_dim=batchdim, share=share)
             for device in devices
         ]
         self._devices = [backend.device for backend in self._backends]
-        if len(set(self._devices)) < len(devices):
+        if any(self._devices.count(device) > 1 for device in self._devices):
             raise UsageError(f"devices names a device twice: {devices!r}. List each one once.")
         self._names = [parse_device(device) for device in devices]
         self._cpu_loader: Any = cpu_loader
@@ -70,13 +76,14 @@ class ParallelLoader:
         if pad_last:
             size = getattr(cpu_loader, "batch_size", None)
             padder = Padder(size if isinstance(size, int) else 0, batchdim)
-        self._dealer = RoundRobinSplitter(
+        self._splitter = RoundRobinSplitter(
             cpu_loader, len(devices), loader_prefetch_size, MAX_BYTES, padder
         )
         self._unfinished = set(range(len(devices)))
+        self._spent: set[int] = set()
         self._prefetchers = []
         for index, backend in enumerate(self._backends):
-            source = HandSource(self._dealer, index)
+            source = QueueSource(self._splitter, index)
             self._prefetchers.append(
                 Prefetcher(
                     source,
@@ -93,7 +100,7 @@ class ParallelLoader:
 
     def per_device_loader(self, device: Device) -> "PerDeviceLoader":
         """The iterator over this device's batches, which also ends the device's steps."""
-        return PerDeviceLoader(self, self._index(device))
+        return iter(_OnePass(self, self._index(device)))
 
     def per_device_samples(self) -> int:
         """How many batches every device gets. The first devices share out any remainder."""
@@ -113,8 +120,12 @@ class ParallelLoader:
 
     def close(self) -> None:
         """Stops the threads and frees what was prefetched. Dropping the loader does so too."""
-        for prefetcher in self._prefetchers:
-            prefetcher.close()
+        for index in range(len(self._prefetchers)):
+            self._close(index)
+
+    def _close(self, index: int) -> None:
+        self._spent.add(index)
+        self._prefetchers[index].close()
 
     def _index(self, device: Device) -> int:
         wanted = parse_device(device)
@@ -127,24 +138,25 @@ class ParallelLoader:
         raise UsageError(f"This loader does not serve {device!r}. Ask for one of {names}.")
 
     def _take(self, index: int, *, end_steps: bool) -> Any:
-        handed = self._dealer.handed
+        delivered = self._splitter.delivered
         prefetcher = self._prefetchers[index]
-        self._dealer.ask(index)
+        self._splitter.ask(index)
         try:
             batch, (number, state) = prefetcher.take(end_steps=end_steps)
         except StopIteration:
+            self._spent.add(index)
             if prefetcher.exhausted:
                 self._unfinished.discard(index)
-            if handed and not self._unfinished:
-                handed.retire()
+            if delivered and not self._unfinished:
+                delivered.retire()
             raise
         except KeyboardInterrupt:
             self.close()
             raise
-        if handed:
+        if delivered:
             if len(self._devices) == 1:
-                handed.pass_over(number)
-            handed.hand_over(number, state)
+                delivered.pass_over(number)
+            delivered.hand_over(number, state)
         return batch
 
 
@@ -169,7 +181,19 @@ class PerDeviceLoader:
         return next(self)
 
     def close(self) -> None:
-        self._loader._prefetchers[self._index].close()
+        self._loader._close(self._index)
+
+
+class _OnePass(PerDeviceLoader):
+    """What a script may keep from one epoch to the next, where it would find no batches."""
+
+    def __iter__(self) -> PerDeviceLoader:
+        if self._index in self._loader._spent:
+            raise UsageError(
+                "This ParallelLoader makes one pass, and that has ended or was closed. Build a "
+                "new one for each epoch, or use MpDeviceLoader, which starts over by itself."
+            )
+        return self
 
 
 class MpDeviceLoader:
@@ -187,18 +211,18 @@ class MpDeviceLoader:
         self._device = device
         self._parallel_loader_kwargs = kwargs
         self._passes: weakref.WeakSet[ParallelLoader] = weakref.WeakSet()
-        self._dealers: weakref.WeakSet[RoundRobinSplitter] = weakref.WeakSet()
+        self._splitters: weakref.WeakSet[RoundRobinSplitter] = weakref.WeakSet()
         self._shapes: Any = None
 
     def __iter__(self) -> PerDeviceLoader:
         self._wait_for_abandoned_passes()
         one_pass = ParallelLoader(self._loader, [self._device], **self._parallel_loader_kwargs)
         self._passes.add(one_pass)
-        self._dealers.add(one_pass._dealer)
-        watch = one_pass._backends[0].shapes
+        self._splitters.add(one_pass._splitter)
+        shapes = one_pass._backends[0].shapes
         if self._shapes is not None and not self._shapes.enabled:
-            watch.enabled = False
-        self._shapes = watch
+            shapes.enabled = False
+        self._shapes = shapes
         return PerDeviceLoader(one_pass, 0)
 
     def __len__(self) -> int:
@@ -225,14 +249,14 @@ class MpDeviceLoader:
     def _load_state_dict(self, state: Any) -> None:
         self.close()
         self._wait_for_abandoned_passes()
-        if isinstance(handed := getattr(self._loader, "state_dict", None), DeliveredState):
-            handed.retire()
+        if isinstance(delivered := getattr(self._loader, "state_dict", None), DeliveredState):
+            delivered.retire()
         self._loader.load_state_dict(state)
 
     def _wait_for_abandoned_passes(self) -> None:
         # A thread that is still inside a slow loader would take a batch from the next pass.
-        for dealer in list(self._dealers):
-            if dealer.abandoned and not dealer.finished.wait(_ABANDONED_SECONDS):
+        for splitter in list(self._splitters):
+            if splitter.abandoned and not splitter.finished.wait(_ABANDONED_SECONDS):
                 raise UsageError(
                     f"The last pass was abandoned, and after {_ABANDONED_SECONDS:g} s the wrapped "
                     "loader has still not returned its batch. Check its storage and workers."

@@ -1,4 +1,4 @@
-"""Deals one pass over a loader to several devices in turn, as cards are dealt."""
+"""Shares one pass over a loader among several devices, a batch to each in turn."""
 
 import threading
 import warnings
@@ -11,41 +11,41 @@ from xla_data._devices.trees import Flat
 from xla_data._errors import XlaDataWarning
 from xla_data._torch_compat.delivered_state import DeliveredState
 
-Dealt = tuple[Any, tuple[int, Any]]
+Numbered = tuple[Any, tuple[int, Any]]
 """A batch with its number in the pass and the loader's state after it."""
 
 
 @dataclass
 class DeviceQueue:
-    backlog: deque[Dealt] = field(default_factory=deque)
+    backlog: deque[Numbered] = field(default_factory=deque)
     asked: int = 0
-    drawn: int = 0
+    taken: int = 0
     consumer: threading.Thread | None = None
     closed: bool = False
 
 
 class RoundRobinSplitter:
-    """Batch i goes to hand i % hands. The upload thread that needs a batch reads the loader.
+    """Batch i goes to queue i % queues. The upload thread that needs a batch reads the loader.
 
-    Batches that it reads for other hands wait on the host, `backlog` of them at most. That bound
+    Batches that it reads for other queues wait on the host, `backlog` of them at most. That bound
     gives way only where keeping it would hang: when a training loop is waiting and no other
-    thread is there to empty the full hand.
+    thread is there to empty the full queue.
     """
 
     def __init__(
         self,
         loader: Iterable[Any],
-        hands: int,
+        queues: int,
         backlog: int,
         max_bytes: int,
         edit: Callable[[Any], Any] | None,
     ) -> None:
         self._loader = loader
         self._batches: Iterator[Any] | None = iter(loader)
-        self.handed = DeliveredState(loader) if DeliveredState.applies_to(loader) else None
+        self.delivered = DeliveredState(loader) if DeliveredState.applies_to(loader) else None
         self.finished = threading.Event()
         """Set once no thread is inside the loader, and none will enter it again."""
-        self._hands = [DeviceQueue() for _ in range(hands)]
+        self._queues = [DeviceQueue() for _ in range(queues)]
         self._backlog = backlog
         self._max_bytes = max_bytes
         self._edit = edit
@@ -57,30 +57,30 @@ class RoundRobinSplitter:
 
     @property
     def abandoned(self) -> bool:
-        return all(hand.closed for hand in self._hands)
+        return all(queue.closed for queue in self._queues)
 
     def ask(self, index: int) -> None:
-        """The calling thread is about to wait for hand `index`."""
-        if len(self._hands) > 1:
+        """The calling thread is about to wait for queue `index`."""
+        if len(self._queues) > 1:
             with self._changed:
-                self._hands[index].asked += 1
-                self._hands[index].consumer = threading.current_thread()
+                self._queues[index].asked += 1
+                self._queues[index].consumer = threading.current_thread()
                 self._changed.notify_all()
 
-    def draw(self, index: int) -> Dealt:
-        hand = self._hands[index]
+    def take(self, index: int) -> Numbered:
+        queue = self._queues[index]
         while True:
             with self._changed:
-                while not hand.backlog and not hand.closed and self._must_wait(hand):
-                    # Nothing announces that another hand's thread has died, hence the timeout.
+                while not queue.backlog and not queue.closed and self._must_wait(queue):
+                    # Nothing announces that another queue's thread has died, hence the timeout.
                     self._changed.wait(1.0)
-                if hand.backlog:
-                    hand.drawn += 1
+                if queue.backlog:
+                    queue.taken += 1
                     self._changed.notify_all()
-                    return hand.backlog.popleft()
-                if self._failure is not None and not hand.closed:
+                    return queue.backlog.popleft()
+                if self._failure is not None and not queue.closed:
                     raise self._failure
-                if self._batches is None or hand.closed:
+                if self._batches is None or queue.closed:
                     raise StopIteration
                 self._reading = True
             try:
@@ -93,22 +93,24 @@ class RoundRobinSplitter:
 
     def close(self, index: int) -> None:
         with self._changed:
-            self._hands[index].closed = True
-            self._hands[index].backlog.clear()
+            self._queues[index].closed = True
+            self._queues[index].backlog.clear()
             self._changed.notify_all()
         self._release_if_abandoned()
 
-    def _must_wait(self, hand: DeviceQueue) -> bool:
+    def _must_wait(self, queue: DeviceQueue) -> bool:
         if self._reading:
             return True
         if self._batches is None or self._failure is not None:
             return False
-        target = self._hands[self._count % len(self._hands)]
+        target = self._queues[self._count % len(self._queues)]
         held = sum(flat.nbytes for flat, _ in target.backlog)
         if len(target.backlog) < self._backlog and held < self._max_bytes:
             return False
         other = target.consumer
-        if hand.asked <= hand.drawn or (other and other is not hand.consumer and other.is_alive()):
+        if queue.asked <= queue.taken or (
+            other and other is not queue.consumer and other.is_alive()
+        ):
             return True
         if not self._warned and len(target.backlog) >= 2 * self._backlog:
             self._warned = True
@@ -130,15 +132,15 @@ class RoundRobinSplitter:
             return
         except BaseException as error:
             # Every device must hear of it, or the others would take it for the end of the data.
-            if len(self._hands) > 1:
+            if len(self._queues) > 1:
                 self._failure = error
             raise
-        if len(self._hands) > 1:
+        if len(self._queues) > 1:
             # Another thread may read on, and the loader refill its buffer, before the upload.
             flat.tensors = [tensor.clone() for tensor in flat.tensors]
-        state = self.handed.snapshot() if self.handed else None
+        state = self.delivered.snapshot() if self.delivered else None
         with self._changed:
-            target = self._hands[self._count % len(self._hands)]
+            target = self._queues[self._count % len(self._queues)]
             if not target.closed:
                 target.backlog.append((flat, (self._count, state)))
             self._count += 1
@@ -152,23 +154,23 @@ class RoundRobinSplitter:
     def _release(self) -> None:
         # Dropping the iterator is what stops the workers of a torch DataLoader.
         self._batches = self._failure = None
-        if self.handed:
-            self.handed.leave()
+        if self.delivered:
+            self.delivered.leave()
         self.finished.set()
 
 
-class HandSource:
-    """One hand of a dealer, as a prefetcher's source."""
+class QueueSource:
+    """One queue of a splitter, as a prefetcher's source."""
 
-    def __init__(self, dealer: RoundRobinSplitter, index: int) -> None:
-        self._dealer = dealer
+    def __init__(self, splitter: RoundRobinSplitter, index: int) -> None:
+        self._splitter = splitter
         self._index = index
 
-    def __iter__(self) -> "HandSource":
+    def __iter__(self) -> "QueueSource":
         return self
 
-    def __next__(self) -> Dealt:
-        return self._dealer.draw(self._index)
+    def __next__(self) -> Numbered:
+        return self._splitter.take(self._index)
 
     def close(self) -> None:
-        self._dealer.close(self._index)
+        self._splitter.close(self._index)

@@ -11,6 +11,7 @@ import torch_xla.runtime as xr
 from torch.utils.data import DataLoader
 
 import xla_data as xd
+from tests.devices.scripts.forking import refusal
 from tests.support.fresh import report
 
 
@@ -40,13 +41,6 @@ def describe(batch):
     return [layout(batch["image"]), layout(batch["label"]), batch["label"].tolist(), batch["name"]]
 
 
-def refusal(make):
-    try:
-        list(make())
-    except xd.XlaDataError as error:
-        return str(error)
-
-
 def train(loader):
     torch.manual_seed(0)
     model = torch.nn.Linear(32, 1).to(getattr(loader, "device", "cpu"))
@@ -68,6 +62,7 @@ def wrapped(sharding, length=16, **options):
     return xd.MpDeviceLoader(inner, "xla", input_sharding=sharding, **options)
 
 
+early = xd.DataLoader(Samples(), global_batch_size=8)
 xr.use_spmd()
 line = xs.Mesh(list(range(4)), (4,), ("data",))
 grid = xs.Mesh(list(range(4)), (2, 2), ("data", "model"))
@@ -107,21 +102,54 @@ mistakes = [({"x": x, "y": x}, {"x": rows}), (x, {"x": rows}), (x[:3], shardings
 report(errors=[[error_types(module, *mistake) for mistake in mistakes] for module in (pl, xd)])
 report(cpu_weights=train(DataLoader(Samples(), 8)))
 
+
+def own_shards(batch):
+    """The samples that devices 2 and 3 hold of each column."""
+    shards = [xs.XLAShardedTensor(batch[name]).local_shards[2:] for name in ("image", "label")]
+    return [[s.data.reshape(len(s.data), -1)[:, 0].tolist() for s in each] for each in shards]
+
+
+def host(sharding, samples, **options):
+    options |= {"global_batch_size": 8, "device": "xla", "input_sharding": sharding}
+    return xd.DataLoader(samples, **options)
+
+
+def on(order, shape, *spec):
+    return xs.ShardingSpec(xs.Mesh(order, shape, ("a", "b")[: len(shape)]), spec)
+
+
+meshes = {
+    "reversed": on([3, 2, 1, 0], (4,), "a", None),
+    "scattered": on([2, 0, 3, 1], (4,), "a", None),
+    "grid": on([0, 1, 2, 3], (2, 2), "a", None, "b", None),
+    "second axis": on([0, 1, 2, 3], (2, 2), "b", None),
+    "swapped axes": on([0, 1, 2, 3], (2, 2), ("b", "a"), None),
+    "dict": {"image": rows, "label": on([0, 1, 2, 3], (2, 2), "a")},
+}
+one_process = {name: list(map(own_shards, host(mesh, Samples()))) for name, mesh in meshes.items()}
+
 # The CPU plugin cannot join hosts, so this process is told that it is the second of two.
-with mock.patch.multiple(xr, process_index=lambda: 1, process_count=lambda: 2):
+with (
+    mock.patch.multiple(xr, process_index=lambda: 1, process_count=lambda: 2),
+    mock.patch.object(torch_xla._XLAC, "_xla_get_runtime_devices", return_value=["CPU:2", "CPU:3"]),
+):
+    for name, mesh in meshes.items():
+        samples = Samples(8)
+        shards = list(map(own_shards, host(mesh, samples)))
+        wrapped_loader = xd.MpDeviceLoader(
+            xd.DataLoader(Samples(), global_batch_size=8), "xla", input_sharding=mesh
+        )
+        same = [shards, list(map(own_shards, wrapped_loader))]
+        report(**{f"second host {name}": [sorted(samples.read), one_process[name], *same]})
 
-    def host(sharding, samples):
-        return xd.DataLoader(samples, global_batch_size=8, device="xla", input_sharding=sharding)
-
-    samples = Samples()
-    batches = [describe(batch) for batch in host(shardings["dict"], samples)]
-    inner = xd.DataLoader(Samples(), global_batch_size=8)
+    # Here torch_xla deals the rows out itself, to what it knows are four local devices.
+    minibatch = xd.MpDeviceLoader(early, "xla", input_sharding=shardings["minibatch"])
+    replicas = xs.ShardingSpec(grid, ("model", None), minibatch=True)
     report(
-        second_host=[batches, sorted(samples.read)],
+        second_host_minibatch=[batch["label"].tolist() for batch in minibatch],
         second_host_refusals=[
-            refusal(lambda: host(None, Samples())),
-            refusal(lambda: host(shardings["grid"], Samples())),
-            refusal(lambda: xd.MpDeviceLoader(inner, "xla")),
+            refusal(lambda: wrapped(replicas)),
+            refusal(lambda: host(None, Samples(), rank=1, world_size=2)),
         ],
     )
 

@@ -52,7 +52,7 @@ class OurSource(Source):
 
     def stock_pair(self) -> Source:
         loader, given = self._original, self._original._given
-        if loader.device is not None and loader.device.type not in ("xla", "cpu"):
+        if loader.device is not None and getattr(loader.device, "type", "") not in ("xla", "cpu"):
             raise UsageError(
                 f"torch has no loader that uploads to {loader.device}. Measure your old loader "
                 "with --json, and compare with that file."

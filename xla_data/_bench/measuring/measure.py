@@ -14,8 +14,6 @@ from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any
 
-import torch
-
 from xla_data._arguments import whole_number
 from xla_data._bench.batches import Signature, device_of, shallow_copy, signature
 from xla_data._bench.loaders.base import Feed, Source, Work
@@ -24,7 +22,7 @@ from xla_data._bench.measuring.passes import Pass, Stepper, resident, run_pass
 from xla_data._bench.measuring.simulated import SimulatedActivity
 from xla_data._devices.activity.protocol import Activity
 from xla_data._devices.activity.recorders import compiled_so_far, device_used_by, open_activity
-from xla_data._devices.backend import find_rank
+from xla_data._devices.backend import Device, find_rank, is_jax
 from xla_data._errors import UsageError
 from xla_data._timing import Stage
 
@@ -66,7 +64,7 @@ class Measurement:
     options: Options
     first_batch_seconds: float
     first_signature: Signature
-    batch_device: torch.device | None
+    batch_device: Device
     device: str
     rank: int = 0
     world_size: int = 1
@@ -97,7 +95,7 @@ def measure(source: Source, options: Options) -> Measurement:
         batch, work = feed.first()
         first_batch = monotonic() - start
     device = device_of(batch)
-    name = str(device or "cpu")
+    name = "jax" if is_jax(device) else str(device or "cpu")
     result = Measurement(source, options, first_batch, signature(batch), device, name)
     result.rank, result.world_size = find_rank(device)
 
@@ -150,7 +148,7 @@ def _warm_up(result: Measurement, batch: Any, work: Work, stack: ExitStack) -> S
     stack.callback(activity.wait)
     result.device, result.idle_method = activity.name, activity.method
 
-    stepper = Stepper(activity, step, per_execution, compiles=activity.name.startswith("xla"))
+    stepper = Stepper(activity, step, per_execution, activity.name.startswith(("xla", "jax")))
     batches = resident(batch, work)
     run_pass(batches, (WARM_UP - 1) * per_execution, stepper)
     period = run_pass(batches, per_execution, stepper).period
@@ -224,9 +222,9 @@ def _round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-def _check_eager(options: Options, device: torch.device) -> None:
-    if options.eager and device.type != "xla":
+def _check_eager(options: Options, device: Device) -> None:
+    if options.eager and getattr(device, "type", None) != "xla":
         raise UsageError(
-            f"eager turns off XLA's fusion, but this step runs on {device}, which never fuses. "
-            "Leave it out, or put the batches on an XLA device."
+            f"eager turns off torch_xla's fusion, but this step runs on {device}. Leave it out, or "
+            "put the batches on an XLA device."
         )

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from xla_data._devices import probe
+from xla_data._doctor import trial
 from xla_data._errors import XlaDataError
 from xla_data._native import _core
 from xla_data._storage.file_cache import cache_root
@@ -21,6 +22,13 @@ from xla_data._storage.store import Storage
 
 GB = 10**9
 _INSTALL = 'In the xla_data folder, run `pip install ".[tpu]"` (".[xla]" without a TPU).'
+_NO_DEVICE = (
+    "Check --runtime, and PJRT_DEVICE or JAX_PLATFORMS. A TPU serves one process at a time, so "
+    "stop any other (`sudo lsof /dev/accel* /dev/vfio/*`). On a slice, run all hosts at once."
+)
+_BROKEN = "Unset XLA_FLAGS and LIBTPU_INIT_ARGS. If it still fails, reinstall the runtime."
+_REPORT = "Do not train with this setup. Report it, with the output of `xla-data doctor --json`."
+_PACKAGES = ("torch", "torch-tpu", "jax", "torchax")
 _OFF = ("", "0", "false")
 _SLOW_VARIABLES = (
     "PT_XLA_DEBUG",
@@ -42,22 +50,31 @@ class Check:
     status: Literal["ok", "warning", "failed", "skipped"]
     detail: str
     fix: str | None = None
+    value: float | None = None
 
 
-def examine(bucket: str | None, timeout: float) -> Iterator[Check]:
-    chips = probe.tpu_chips()
-    setup = [
-        versions(_installed("torch"), _installed("torch_xla"), chips),
-        libtpu(_installed("libtpu") or _installed("libtpu-nightly"), chips),
-        pjrt_device(chips),
-    ]
-    yield from setup
-    if any(check.status == "failed" for check in setup) or not probe.has_torch_xla():
-        # Started without its hardware, libtpu spends minutes asking for a metadata server.
-        for name in ("devices", "computation"):
-            yield Check(name, "skipped", "needs the checks above to pass")
+_Verdict = tuple[Any, ...]
+"""The fields of a `Check` after its name."""
+
+
+def examine(bucket: str | None, timeout: float, runtime: str | None = None) -> Iterator[Check]:
+    chips, runtime = probe.tpu_chips(), runtime or probe.installed_runtime()
+    library = libtpu(_installed("libtpu") or _installed("libtpu-nightly"), chips)
+    if runtime == "xla":
+        setup = [
+            versions(_installed("torch"), _installed("torch_xla")),
+            library,
+            pjrt_device(chips),
+        ]
     else:
-        yield from runtime(timeout)
+        found = [f"{name} {version}" for name in _PACKAGES if (version := _installed(name))]
+        setup = [Check("versions", "ok", ", ".join(found)), library]
+    yield from setup
+    if any(check.status == "failed" for check in setup):
+        # Started without its hardware, libtpu spends minutes asking for a metadata server.
+        yield from (Check(name, "skipped", "needs the checks above to pass") for name in _TRIAL)
+    else:
+        yield from trial_checks(runtime, trial.run_trial(runtime, timeout), chips)
     yield debug_variables()
     yield native_core()
     yield cache_space(cache_root())
@@ -74,10 +91,10 @@ def _installed(package: str) -> str | None:
         return None
 
 
-def versions(torch: str | None, torch_xla: str | None, chips: int) -> Check:
+def versions(torch: str | None, torch_xla: str | None) -> Check:
     if torch_xla is None:
         detail = f"torch {torch}; torch_xla is not installed, so there is no XLA device"
-        return Check("versions", "failed" if chips else "warning", detail, _INSTALL)
+        return Check("versions", "failed", detail, _INSTALL)
     detail = f"torch {torch}, torch_xla {torch_xla}"
     series = torch_xla.split(".")[:2]
     if (torch or "").split(".")[:2] != series:
@@ -114,23 +131,69 @@ def pjrt_device(chips: int) -> Check:
     return Check(name, "ok", value)
 
 
-def runtime(timeout: float) -> Iterator[Check]:
-    found = probe.try_device(timeout)
-    if "devices" not in found:
-        fix = (
-            "Check PJRT_DEVICE. A TPU serves one process at a time, so stop any other (`sudo lsof "
-            "/dev/accel* /dev/vfio/*` lists them). On a slice, run this on all hosts at once."
-        )
-        yield Check("devices", "failed", found.get("error", "the probe gave no answer"), fix)
-        yield Check("computation", "skipped", "needs a device")
-        return
-    yield Check("devices", "ok", ", ".join(found["devices"]))
-    if found.get("sum") == probe.PROBE_SUM:
-        yield Check("computation", "ok", "a matrix product gave the right result")
-    else:
-        detail = found.get("error", f"a matrix product gave {found.get('sum')}")
-        fix = f"Unset XLA_FLAGS and LIBTPU_INIT_ARGS. If it still fails, reinstall. {_INSTALL}"
-        yield Check("computation", "failed", detail, fix)
+def trial_checks(runtime: str, found: dict[str, Any], chips: int) -> Iterator[Check]:
+    """The first finding that the trial did not reach has failed, and the rest are skipped."""
+    stopped = False
+    for name, (key, judge) in _TRIAL.items():
+        if key in found:
+            yield Check(name, *judge({**found, "runtime": runtime, "chips": chips}))
+        elif stopped:
+            yield Check(name, "skipped", "needs the checks above to pass")
+        else:
+            stopped = True
+            fix = _NO_DEVICE if name == "devices" else f"Raise --timeout if time ran out. {_BROKEN}"
+            yield Check(name, "failed", found.get("error", "the trial gave no answer"), fix)
+
+
+def _devices(found: dict[str, Any]) -> _Verdict:
+    local = found["devices"]
+    detail = f"{found['runtime']}: {', '.join(local)}; {found['device_count']} in the whole job"
+    if found["chips"] and local[0].startswith("CPU"):
+        fix = f"Install JAX's or TorchTPU's TPU packages and unset JAX_PLATFORMS. Or: {_INSTALL}"
+        return "failed", f"{detail}, which leaves {found['chips']} TPU chips unused", fix
+    return "ok", detail
+
+
+def _computation(found: dict[str, Any]) -> _Verdict:
+    if found["sum"] == trial.PRODUCT_SUM:
+        return "ok", "a matrix product gave the right result"
+    return "failed", f"a matrix product gave {found['sum']}", _BROKEN
+
+
+def _samples(found: dict[str, Any]) -> _Verdict:
+    counts = found["samples"]
+    faults = [f"{counts[n]:,} {n}" for n in ("missing", "repeated", "damaged") if counts[n]]
+    if faults:
+        return "failed", f"of {counts['written']:,} samples, {', '.join(faults)}", _REPORT
+    return "ok", f"each of {counts['written']:,} reached the devices once and intact"
+
+
+def _resume(found: dict[str, Any]) -> _Verdict:
+    detail = f"a new loader, resumed after step {trial.RESUME_AT}, gave"
+    if found["resumed"]:
+        return "ok", f"{detail} the same batches"
+    return "failed", f"{detail} other batches", _REPORT
+
+
+def _rate(found: dict[str, Any]) -> _Verdict:
+    alone, fed = found["step_seconds"]["alone"], found["step_seconds"]["fed"]
+    kept = min(1.0, alone / fed)
+    detail = f"the loader keeps {kept:.0%} of the device's rate, on a step of {1e3 * alone:.1f} ms"
+    if found["devices"][0].startswith("CPU"):
+        return "ok", f"{detail}; here they share the CPU", None, kept
+    if kept < 0.9:
+        fix = "Stop other work on this host, then run `xla-data bench` to see where time goes."
+        return "warning", detail, fix, kept
+    return "ok", detail, None, kept
+
+
+_TRIAL = {
+    "devices": ("devices", _devices),
+    "computation": ("sum", _computation),
+    "samples": ("samples", _samples),
+    "resume": ("resumed", _resume),
+    "rate": ("step_seconds", _rate),
+}
 
 
 def debug_variables() -> Check:

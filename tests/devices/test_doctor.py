@@ -1,9 +1,12 @@
+import itertools
 import resource
 
 import pytest
 
-from xla_data import _doctor as doctor
 from xla_data._devices import probe
+from xla_data._devices.runtimes import TorchRuntime
+from xla_data._doctor import checks as doctor
+from xla_data._doctor import trial
 
 
 def assert_needs_fixing(check, status, words):
@@ -21,10 +24,9 @@ def test_tpu_chips_are_told_from_other_google_devices(tmp_path):
 
 
 def test_versions_must_be_of_one_release():
-    assert doctor.versions("2.9.1+cpu", "2.9.0", 4).status == "ok"
-    assert_needs_fixing(doctor.versions("2.10.0", "2.9.0", 4), "failed", "torch==2.9.*")
-    assert_needs_fixing(doctor.versions("2.9.0", None, 4), "failed", ".[tpu]")
-    assert doctor.versions("2.9.0", None, 0).status == "warning"
+    assert doctor.versions("2.9.1+cpu", "2.9.0").status == "ok"
+    assert_needs_fixing(doctor.versions("2.10.0", "2.9.0"), "failed", "torch==2.9.*")
+    assert_needs_fixing(doctor.versions("2.9.0", None), "failed", ".[tpu]")
 
 
 def test_libtpu_is_needed_only_with_a_tpu(monkeypatch, tmp_path):
@@ -45,22 +47,46 @@ def test_pjrt_device_must_match_the_hardware(monkeypatch, value, chips, right):
 
 def test_the_runtime_is_not_started_for_a_tpu_that_is_not_there(monkeypatch):
     monkeypatch.setattr(probe, "tpu_chips", lambda: 0)
-    monkeypatch.setattr(probe, "try_device", lambda timeout: pytest.fail("it was started"))
+    monkeypatch.setattr(trial, "run_trial", lambda *_: pytest.fail("it was started"))
     monkeypatch.setenv("PJRT_DEVICE", "TPU")
-    statuses = {check.name: check.status for check in doctor.examine(None, 1)}
+    statuses = {check.name: check.status for check in doctor.examine(None, 1, "xla")}
     assert (statuses["PJRT_DEVICE"], statuses["computation"]) == ("failed", "skipped")
 
 
 def test_a_runtime_that_does_not_answer_is_a_failure():
-    devices, computation = doctor.runtime(timeout=0.01)
+    devices, computation, *_ = doctor.trial_checks("xla", trial.run_trial("xla", 0.01), 0)
     assert "no answer" in devices.detail
     assert_needs_fixing(devices, "failed", "all hosts at once")
     assert computation.status == "skipped"
 
 
-def test_a_wrong_result_is_a_failure(monkeypatch):
-    monkeypatch.setattr(probe, "try_device", lambda timeout: {"devices": ["CPU:0"], "sum": 0.0})
-    assert [check.status for check in doctor.runtime(1)] == ["ok", "failed"]
+def test_a_wrong_result_is_a_failure():
+    found = {"devices": ["CPU:0"], "device_count": 1, "sum": 0.0}
+    assert [check.status for check in doctor.trial_checks("jax", found, 0)][:2] == ["ok", "failed"]
+    assert "4 TPU chips unused" in next(doctor.trial_checks("jax", found, 4)).detail
+
+
+def test_the_trial_finds_faults_of_the_device(tmp_path):
+    class Faulty(TorchRuntime):
+        """One row of the first batch arrives as its neighbour, and one of the last is altered."""
+
+        calls = 0
+
+        def gather(self, rows):
+            rows, self.calls = super().gather(rows), self.calls + 1
+            if self.calls in (1, 17, 33):
+                rows[0] = rows[1]
+            rows[0] += self.calls == 48
+            return rows
+
+    found = {}
+    for part in itertools.islice(trial.findings(Faulty(), str(tmp_path)), 4):
+        found |= part
+    found["step_seconds"], found["devices"] = {"alone": 0.01, "fed": 0.02}, ["TPU:0"]
+    *_, samples, resume, rate = doctor.trial_checks("torch", found, 1)
+    assert samples.detail == "of 512 samples, 1 missing, 1 repeated, 1 damaged"
+    assert (samples.status, resume.status) == ("failed", "failed")
+    assert (rate.status, rate.value) == ("warning", 0.5)
 
 
 def test_debug_variables_are_named(monkeypatch):
