@@ -11,7 +11,7 @@ from functools import cache
 
 from benchmarks.harness import REPOSITORY, data_folder
 
-HERE = {"ours", "tf_data", "tfrecord_package", "plain"}
+HERE = {"ours", "ours_jax", "tf_data", "tfrecord_package", "plain"}
 """The modules of `benchmarks.readers` that run in this environment. The rest have their own."""
 
 

@@ -76,6 +76,11 @@ class Workload(_Data, _Exact):
     def one_row(self) -> dict[str, np.ndarray]:
         return {name: rows[0] for name, rows in self.columns(np.random.default_rng(0), 1).items()}
 
+    def identify(self, batch) -> list[int]:
+        """JAX holds the integers in 32 bits."""
+        kinds = {name: row.dtype for name, row in self.one_row().items()}
+        return super().identify({name: np.asarray(batch[name], kinds[name]) for name in batch})
+
     def features(self) -> dict:
         import xla_data as xd
 

@@ -48,7 +48,7 @@ def _arrays(workload):
     return (row.tobytes() for row in workload.rows()), decode
 
 
-def _table(workload):
+def _table(workload, widen):
     kinds = {name: (row.dtype, row.shape) for name, row in workload.one_row().items()}
     layout = np.dtype([(name, f"{kind.kind}4", shape) for name, (kind, shape) in kinds.items()])
 
@@ -61,12 +61,15 @@ def _table(workload):
 
     def decode(records, _):
         rows = np.frombuffer(b"".join(records), layout)
-        return {name: rows[name].astype(kind) for name, (kind, _) in kinds.items()}
+        return {
+            name: rows[name].astype(kind if widen else layout[name].base)
+            for name, (kind, _) in kinds.items()
+        }
 
     return encode(), decode
 
 
-def _epochs(source, decode, batch_size, at_once, threads, processes):
+def _epochs(source, decode, batch_size, to_device, at_once, threads, processes):
     if at_once:
         indices = grain.MapDataset.range(len(source)).seed(0).shuffle().repeat()
         records = indices.batch(batch_size, batch_fn=list).map(source.__getitems__)
@@ -76,16 +79,17 @@ def _epochs(source, decode, batch_size, at_once, threads, processes):
     batches = records.random_map(decode).to_iter_dataset(grain.ReadOptions(threads, 2 * threads))
     if processes:
         batches = batches.mp_prefetch(grain.MultiprocessingOptions(processes, 2))
-    iterator = iter(batches)
+    iterator = iter(to_device(batches) if to_device else batches)
     try:
         yield from iterator
     finally:
         iterator.close()
 
 
-def readers(workload):
-    records, decode = {Photos: _photos, Arrays: _arrays}.get(type(workload), _table)(workload)
-    epochs = partial(_epochs, _source(workload, records), decode, workload.batch_size)
+def readers(workload, to_device=None):
+    table = partial(_table, widen=to_device is None)  # JAX wants 32 bits.
+    records, decode = {Photos: _photos, Arrays: _arrays}.get(type(workload), table)(workload)
+    epochs = partial(_epochs, _source(workload, records), decode, workload.batch_size, to_device)
     workers = {"no workers": (0, 0), f"{CORES} threads": (CORES, 0)}
     workers[f"{CORES} processes"] = 0, CORES
     return {
