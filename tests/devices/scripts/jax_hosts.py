@@ -35,6 +35,8 @@ class Samples(xd.Dataset):
 
 
 class Rows(torch.utils.data.IterableDataset):
+    same_on_all_ranks = True
+
     def __iter__(self):
         return ({"id": n, "x": np.arange(4) + n * 10.0} for n in range(32))
 
