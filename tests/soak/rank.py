@@ -4,12 +4,15 @@ The driver is the ranks' collective. Each step, a rank reports its rows and its 
 back the sum of all the gradients.
 """
 
+import contextlib
 import ctypes
 import gc
 import os
 import traceback
 import zlib
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -59,7 +62,8 @@ def serve(driver):
             WORLD_SIZE=str(job.world_size),
         )
         try:
-            report = (reopen if job.reopen else train)(job, driver)
+            with simulated_disk(job.host / "files", job.disk):
+                report = (reopen if job.reopen else train)(job, driver)
         except Stopped:
             report = ("stopped",)
         except Exception:
@@ -70,11 +74,26 @@ def serve(driver):
         driver.send(report)
 
 
+def simulated_disk(folder, size):
+    """Has the system say that `folder` is alone on a disk of this size."""
+
+    def statvfs(_):
+        used = 0
+        for path in folder.glob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                used += path.stat().st_size
+        return SimpleNamespace(f_blocks=size, f_bavail=max(size - used, 0), f_frsize=1)
+
+    return mock.patch("os.statvfs", statvfs) if size else contextlib.nullcontext()
+
+
 def open_caches(job):
-    files = xd.FileCache(job.host / "files", job.limit)
+    files = xd.FileCache(job.host / "files", "auto" if job.disk else job.limit)
     records = xd.TFRecordDataset(
         job.records, FEATURES, cache=files, index_dir=job.index_dir, storage_options=OPTIONS
     )
+    if not (job.decoded_once or job.reopen):
+        return files, records.map(decode)
     cached = xd.CachedDataset(
         records.map(decode), job.cache, compress=job.compress, cache=files, storage_options=OPTIONS
     )

@@ -30,6 +30,8 @@ class Job:
     compress: bool
     host: Path
     limit: int
+    disk: int | None
+    decoded_once: bool
     seed: int
     epochs: int
     executor: str
@@ -51,9 +53,10 @@ class Run:
         data = make_data(scenario)
         for name, content in data.files.items():
             server.put(f"{scenario.name}/data/{name}", content)
-        self._limit = int(data.plain_bytes * scenario.room)
         self._oracle = Oracle(data.contents)
         self._hosts = [self._folder / f"host-{number}" for number in range(scenario.hosts)]
+        rooms = zip(self._hosts, scenario.rooms, strict=False)
+        self._limits = {host: int(data.plain_bytes * room) for host, room in rooms}
         self._copies = collections.defaultdict(set)
         self._checkpoints = {}
         self._kills_left = scenario.kills
@@ -69,7 +72,11 @@ class Run:
         self._crew.check_for_strays()
         self._reopen()
         self._tally.counts.update(
-            runs=1, epochs=self._scenario.epochs, replayed_steps=self._oracle.replayed
+            runs=1,
+            small_disks=self._scenario.small_disk,
+            without_a_cached_dataset=not self._scenario.decoded_once,
+            epochs=self._scenario.epochs,
+            replayed_steps=self._oracle.replayed,
         )
         shutil.rmtree(self._folder)
         self._server.forget()
@@ -82,7 +89,9 @@ class Run:
             cache=f"{self._bucket if scenario.cache_in_bucket else host}/decoded",
             compress=scenario.compress_cache,
             host=host,
-            limit=self._limit,
+            limit=self._limits[host],
+            disk=2 * self._limits[host] if scenario.small_disk and host == self._hosts[0] else None,
+            decoded_once=scenario.decoded_once,
             seed=scenario.number,
             epochs=scenario.epochs,
             executor=self._rng.choice(["process", "process", "thread"]),
@@ -215,7 +224,7 @@ class Run:
 
     def _watch_caches(self):
         for host in self._hosts:
-            copies = leaks.cached_copies(host / "files", self._limit)
+            copies = leaks.cached_copies(host / "files", self._limits[host])
             before, self._copies[host] = self._copies[host], copies
             self._tally.counts.update(
                 downloads=len(copies - before), evictions=len(before - copies)

@@ -25,8 +25,12 @@ class Scenario:
     sample_bytes: int
     shards: int
     gzipped: bool
-    room: float
-    """The `FileCache` limit, as a share of the records' size."""
+    rooms: tuple[float, ...]
+    """Each host's `FileCache` limit, as a share of the records' size."""
+    small_disk: bool
+    """Whether the first host has the default limit instead, on a disk of twice its room."""
+    decoded_once: bool
+    """Whether a `CachedDataset` lies between the records and the loader."""
     cache_in_bucket: bool
     compress_cache: bool
     published_indexes: bool
@@ -55,7 +59,9 @@ def draw(seed, number):
         sample_bytes=50_000 if large else 5000,
         shards=6 if large else rng.choice([6, 12, 30, 80]),
         gzipped=rng.random() < 0.3,
-        room=rng.uniform(0.45, 0.7),
+        rooms=(rng.uniform(0.45, 0.7), 0.1, 3, rng.uniform(0.2, 1)),
+        small_disk=number % 2 == 1,
+        decoded_once=number % 3 != 2,
         cache_in_bucket=number % 2 == 0,
         compress_cache=rng.random() < 0.25,
         published_indexes=rng.random() < 0.5,

@@ -12,6 +12,8 @@ def test_every_sample_comes_once_per_epoch_through_faults_and_kills(tmp_path, mo
         tally = soak.tally
         events = {
             "a cache on disk and one in the bucket": tally.counts["runs"] >= 2,
+            "a small disk": tally.counts["small_disks"],
+            "every epoch from blocks": tally.counts["without_a_cached_dataset"],
             "every world size": len(tally.world_sizes) == 4,
             "both executors": len(tally.executors) == 2,
             "a killed rank": tally.kills["rank"],
