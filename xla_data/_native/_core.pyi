@@ -185,6 +185,16 @@ def resize(
 def fill_rows(sizes: _Int64s, length: int) -> tuple[_Int64s, _Int64s]:
     """Deals pieces to rows of `length`: their numbers in row order, and where each row starts."""
 
+def copy_pieces(
+    arrays: list[NDArray[Any]],
+    documents: _Int64s,
+    starts: _Int64s,
+    sizes: _Int64s,
+    targets: _Int64s,
+    out: NDArray[Any],
+) -> None:
+    """Copies runs of contiguous `arrays` to flat places in the rows `out`, of the same dtype."""
+
 def positions(segment_ids: _Int64s) -> _Int64s:
     """For rows of segment ids, each token's place in its segment, flat. It is 0 on padding."""
 

@@ -122,7 +122,7 @@ class BaseDataset(ABC):
         return None if parent is None else parent._layout()
 
     def _shard_counts(self) -> Indices:
-        """Samples in each of the dataset's files. One that has no files counts as a single one."""
+        """Samples in each run that `pack` may combine, and that release 0.1 shuffled as a shard."""
         parent = self._aligned_parent()
         return np.array([len(self)], np.int64) if parent is None else parent._shard_counts()
 

@@ -21,3 +21,9 @@ def even_parts(total: int, count: int) -> Indices:
 def run_at(edges: Indices, places: Indices) -> Indices:
     """The run that holds each place. Empty runs hold none."""
     return np.searchsorted(edges, places, side="right") - 1
+
+
+def expand_ranges(firsts: Indices, counts: Indices) -> tuple[Indices, Indices]:
+    """Lists each `range(first, first + count)`: the run's number, and the value."""
+    run = np.repeat(np.arange(len(counts)), counts)
+    return run, np.arange(len(run)) + (firsts - edges_of(counts)[:-1])[run]

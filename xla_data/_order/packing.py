@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xla_data._native import _core
-from xla_data._order.edges import edges_of, run_at
+from xla_data._order.edges import edges_of, run_at, expand_ranges
 from xla_data._order.layout import BlockLayout
 from xla_data._order.order import Indices
 
@@ -63,7 +63,7 @@ class Concatenation:
         begins = rows * self.length
         ends = np.minimum(begins + self.length, self.edges[-1])
         first = np.searchsorted(self.edges, begins, side="right") - 1
-        row, documents = _runs(first, np.searchsorted(self.edges, ends) - first)
+        row, documents = expand_ranges(first, np.searchsorted(self.edges, ends) - first)
         starts = np.maximum(begins[row], self.edges[documents])
         sizes = np.minimum(ends[row], self.edges[documents + 1]) - starts
         kept = sizes > 0
@@ -94,7 +94,7 @@ class Packing:
 
     def pieces(self, rows: Indices) -> Pieces:
         first = self.row_edges[rows]
-        row, pieces = _runs(first, self.row_edges[rows + 1] - first)
+        row, pieces = expand_ranges(first, self.row_edges[rows + 1] - first)
         documents = self.documents[pieces].astype(np.int64)
         starts = self.parts[pieces].astype(np.int64) * self.length
         sizes = np.minimum(self.lengths[documents] - starts, self.length)
@@ -124,7 +124,7 @@ def pack_whole(lengths: Lengths, length: int, shard_counts: Indices, truncate: b
     group_edges = _group_edges(kept, length, shard_counts)
     for first, stop in pairwise(group_edges):
         tokens = kept[first:stop].astype(np.int64)
-        documents, parts = _runs(np.zeros_like(tokens), -(-tokens // length))
+        documents, parts = expand_ranges(np.zeros_like(tokens), -(-tokens // length))
         rows = _assign_rows(np.minimum(tokens[documents] - parts * length, length), length)
         by_row = np.argsort(rows, kind="stable")
         all_documents.append((first + documents[by_row]).astype(document_type))
@@ -168,9 +168,3 @@ def _assign_rows(sizes: Indices, length: int) -> Indices:
         first_pieces = np.minimum.reduceat(members, row_starts)
         leaders[members] = np.repeat(first_pieces, np.diff(row_starts, append=len(members)))
     return (np.cumsum(leaders == np.arange(len(sizes))) - 1)[leaders]
-
-
-def _runs(firsts: Indices, counts: Indices) -> tuple[Indices, Indices]:
-    """Spells out each `range(first, first + count)`: the run's number, and the value."""
-    run = np.repeat(np.arange(len(counts)), counts)
-    return run, np.arange(len(run)) + (firsts - edges_of(counts)[:-1])[run]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Real
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from xla_data._errors import SchemaError, UsageError
 from xla_data._native import _core
 from xla_data._ops.tokens import transformers_layout
 from xla_data._ops.tokens.transformers_layout import IGNORED, LABELS, MASK, Layout
-from xla_data._order.edges import edges_of
+from xla_data._order.edges import edges_of, expand_ranges
 from xla_data._order.order import Indices
 from xla_data._order.packing import Pieces
 
@@ -26,6 +27,10 @@ Rows = dict[str, np.ndarray]
 """Arrays of shape (rows, length)."""
 Name = Callable[[int], str]
 """Names the document at a position, for an error."""
+
+# A Python loop over the documents would cost as much as copying their tokens.
+_DTYPE, _CONTIGUOUS = attrgetter("dtype"), attrgetter("flags.c_contiguous")
+_FORM = attrgetter("ndim", "dtype")
 
 
 @dataclass(frozen=True)
@@ -102,25 +107,28 @@ class TokenSpec:
 
     def fill(self, columns: Columns, pieces: Pieces, length: int) -> Rows:
         """Each row's pieces and then its padding, in int32 where that holds the integers."""
-        stops = pieces.starts + pieces.sizes
-        table = [each.tolist() for each in (pieces.documents, pieces.starts, stops)]
-        table.append(pieces.gaps(length).tolist())
-        rows = {}
+        gaps = pieces.gaps(length)
+        edges = edges_of(pieces.sizes + gaps)
+        available = self.lengths(columns)[pieces.documents] - pieces.starts
+        ended = np.flatnonzero(pieces.sizes > available)
+        sizes, rows = np.minimum(pieces.sizes, available), {}
         for key, arrays in columns.items():
             pad_value = self.pad_values.get(key, 0)
-            dtype = _dtype(arrays, pad_value, self.eos or 0)
-            padding = np.full(length, pad_value, dtype)
-            eos = np.full(1, self.eos or 0, dtype) if key in (self.key, LABELS) else None
-            parts = [padding[:0]]
-            for document, start, stop, gap in zip(*table, strict=True):
-                values = arrays[document]
-                parts.append(values[start:stop])
-                if stop > len(values):
-                    # Other features, such as a loss mask, give `eos` the last token's value.
-                    parts.append((values if stop > 1 else padding)[-1:] if eos is None else eos)
-                if gap:
-                    parts.append(padding[:gap])
-            rows[key] = np.concatenate(parts, dtype=dtype, casting="unsafe").reshape(-1, length)
+            dtypes = set(map(_DTYPE, filter(len, arrays)))
+            common = np.result_type(*dtypes or [np.int32])
+            if dtypes != {common} or not all(map(_CONTIGUOUS, arrays)):
+                arrays = [np.ascontiguousarray(each, common) for each in arrays]
+            copied = np.zeros((edges[-1] // length, length), common)
+            _core.copy_pieces(arrays, pieces.documents, pieces.starts, sizes, edges[:-1], copied)
+            rows[key] = copied.astype(_dtype(dtypes, pad_value, self.eos or 0), copy=False)
+            flat = rows[key].reshape(-1)
+            if pad_value:
+                flat[expand_ranges(edges[1:] - gaps, gaps)[1]] = pad_value
+            if len(ended):
+                # Other features, such as a loss mask, give `eos` the last token's value.
+                last = (arrays[at][-1:].sum() for at in pieces.documents[ended])
+                ends = self.eos if key in (self.key, LABELS) else list(last)
+                flat[edges[ended] + sizes[ended]] = ends
         return rows
 
     def _column(
@@ -137,6 +145,8 @@ class TokenSpec:
             return [joined[start:stop] for start, stop in pairwise(edges)]
         arrays = [each if type(each) is np.ndarray else _as_array(each) for each in values]
         kinds, wanted = ("iu", "integers") if key == self.key else ("iufb", "numbers")
+        if all(ndim == 1 and dtype.kind in kinds for ndim, dtype in set(map(_FORM, arrays))):
+            return arrays
         for at, array in enumerate(arrays):
             if array.ndim != 1 or (array.dtype.kind not in kinds and array.size):
                 sample = None if isinstance(documents, Mapping) else documents[at]
@@ -191,8 +201,7 @@ def _drop_masked(columns: Columns, masks: list[np.ndarray]) -> None:
                 arrays[at] = arrays[at][mask != 0]
 
 
-def _dtype(arrays: list[np.ndarray], pad_value: Any, eos: int) -> type:
-    dtypes = {array.dtype for array in arrays if array.size}
+def _dtype(dtypes: set[np.dtype], pad_value: Any, eos: int) -> type:
     kinds = {dtype.kind for dtype in dtypes}
     if "f" in kinds or isinstance(pad_value, float):
         return np.float32

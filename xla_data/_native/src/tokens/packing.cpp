@@ -73,13 +73,15 @@ FilledRows fill_rows(std::span<const int64_t> sizes, int64_t length) {
   return rows;
 }
 
-void number_tokens(std::span<const int64_t> segment_ids, std::span<int64_t> positions) {
-  for (size_t at = 0; at < segment_ids.size();) {
-    const int64_t id = segment_ids[at], step = id != 0;
-    for (int64_t position = 0; at < segment_ids.size() && segment_ids[at] == id; ++at) {
-      positions[at] = position;
-      position += step;
-    }
+void number_tokens(std::span<const int64_t> segment_ids, int64_t* positions) {
+  for (auto run = segment_ids.begin(); run != segment_ids.end();) {
+    // Each id has one run in a row, so its end can be found by bisection.
+    const auto end =
+        std::partition_point(run, segment_ids.end(), [&](int64_t id) { return id == *run; });
+    const int64_t size = end - run, mask = *run ? -1 : 0;
+    for (int64_t at = 0; at < size; ++at) positions[at] = at & mask;
+    positions += size;
+    run = end;
   }
 }
 

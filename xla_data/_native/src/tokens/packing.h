@@ -15,6 +15,6 @@ struct FilledRows {
 FilledRows fill_rows(std::span<const int64_t> sizes, int64_t length);
 
 // Writes each token's place in its run of equal segment ids, and 0 where the id is 0.
-void number_tokens(std::span<const int64_t> segment_ids, std::span<int64_t> positions);
+void number_tokens(std::span<const int64_t> segment_ids, int64_t* positions);
 
 }  // namespace xd
