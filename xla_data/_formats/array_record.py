@@ -8,7 +8,7 @@ import itertools
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordReader
@@ -19,6 +19,7 @@ from xla_data._formats.examples import parse_examples
 from xla_data._formats.recognise import ARRAY_RECORD_MAGIC, HEAD_BYTES, wrong_format
 from xla_data._formats.tfrecord.features import Features
 from xla_data._formats.tfrecord.parser import Parser
+from xla_data._native import _core
 from xla_data._storage.data_files import DataFiles
 
 _OPTIONS = (
@@ -27,13 +28,8 @@ _OPTIONS = (
 _FIRST_TAIL_BYTES = 128 << 10
 _PIECE_BYTES = 16 << 20
 
-
-class _Block(NamedTuple):
-    data: memoryview
-    offsets: Sequence[int]
-
-    def record(self, row: int) -> memoryview:
-        return self.data[self.offsets[row] : self.offsets[row + 1]]
+_Block = tuple[_core.Rows, int]
+"""The records, and their count."""
 
 
 class ArrayRecordFormat(Format):
@@ -68,23 +64,14 @@ class ArrayRecordFormat(Format):
         yield np.array([0, *itertools.accumulate(sizes)], np.int64).tobytes()
 
     def load(self, info: BlockInfo, data: memoryview) -> _Block:
-        return _Block(data, data[-8 * (info.rows + 1) :].cast("q"))
+        return _core.Rows([(info.rows, data, 1, data[-8 * (info.rows + 1) :])]), info.rows
 
     def read(
         self, blocks: Sequence[_Block], which: Integers, rows: Integers, collated: bool = True
     ) -> Any:
-        pairs = zip(which.tolist(), rows.tolist(), strict=True)
-        records = [blocks[block].record(row) for block, row in pairs]
         if self._parser is None:
-            return list(map(bytes, records))
-        first = blocks[0]
-        return parse_examples(
-            self._parser,
-            records,
-            collated,
-            len(first.offsets) - 1,
-            lambda some: list(map(first.record, some)),
-        )
+            return _core.payloads(_core.select_rows([block[0] for block in blocks], which, rows))
+        return parse_examples(self._parser, blocks, which, rows, collated)
 
     def read_samples(self, blocks: Sequence[_Block], which: Integers, rows: Integers) -> Any:
         return self.read(blocks, which, rows, collated=False)

@@ -1,9 +1,11 @@
 """Parses the Examples that a format other than TFRecord holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from xla_data._blocks.format import RowError
+import numpy as np
+
+from xla_data._blocks.format import Integers, RowError
 from xla_data._errors import SchemaError
 from xla_data._formats.tfrecord.parser import Parser
 from xla_data._native import _core
@@ -13,20 +15,23 @@ _SAMPLED_RECORDS = 10_000
 
 def parse_examples(
     parser: Parser,
-    payloads: Sequence[bytes | memoryview],
+    blocks: Sequence[tuple[_core.Rows, int]],
+    which: Integers,
+    rows: Integers,
     collated: bool,
-    block_rows: int,
-    block_records: Callable[[range], Sequence[bytes | memoryview]],
 ) -> Any:
-    """A batch, or else samples. One block's records show whether a feature's name is misspelt."""
+    """A batch, or else samples, from blocks of Examples, each with its count."""
 
-    def names_in_block() -> tuple[set[str], int]:
-        records = block_records(range(0, block_rows, -(-block_rows // _SAMPLED_RECORDS)))
-        return {row[0] for row in _core.survey(_core.Selection.of_payloads(records))}, len(records)
+    def names_in_first_block() -> tuple[set[str], int]:
+        records, count = blocks[0]
+        some = np.arange(0, count, -(-count // _SAMPLED_RECORDS))
+        return {row[0] for row in _core.survey(_core.select_rows([records], 0 * some, some))}, len(
+            some
+        )
 
-    selection = _core.Selection.of_payloads(payloads)
+    selection = _core.select_rows([records for records, _ in blocks], which, rows)
     try:
-        parser.check_names(selection, names_in_block)
+        parser.check_names(selection, names_in_first_block)
         return (parser.batch if collated and parser.stacks else parser.samples)(selection)
     except _core.RecordError as error:
         row, code, detail = error.args

@@ -106,13 +106,11 @@ class TokenFormat(RecordFormat):
         return combined
 
     def read(self, records: Records) -> dict[str, Any]:
-        if self._length is None:
+        if self._length is None or not self._dtype.isnative:
             rows = self._documents(records)
             return {KEY: torch.stack(rows) if len(set(map(len, rows))) == 1 else rows}
-        stored = records.joined().view(self._dtype)
-        tokens = _core.empty(8 * len(stored)).view(np.int64)
-        tokens[:] = stored
-        return {KEY: torch.from_numpy(tokens.reshape(len(records), self._length))}
+        tokens = _core.widen(records.selection, self._dtype.itemsize, self._dtype.kind == "i")
+        return {KEY: torch.from_numpy(tokens.reshape(-1, self._length))}
 
     def read_samples(self, records: Records) -> list[Any]:
         return [{KEY: row} for row in self._documents(records)]

@@ -99,6 +99,25 @@ class Files:
     def extents(self, slots: _Int64s, starts: _Int64s, sizes: _Int64s) -> Selection:
         """Selects framed records by position."""
 
+class Rows:
+    """One column of a decoded block. It shares the buffers that it is given."""
+
+    def __init__(self, chunks: Sequence[Any]) -> None:
+        """Each is (rows, data, unit, offsets), where offsets of 32 or 64 bits count in units.
+
+        Without offsets, each row is one unit of that many bytes.
+        """
+
+def select_rows(columns: Sequence[Rows], which: _Int64s, rows: _Int64s) -> Selection:
+    """Row i is `rows[i]` of `columns[which[i]]`."""
+
+def texts(selection: Selection) -> list[str]:
+    """What `select_rows` selected, as UTF-8."""
+
+def payload_sizes(selection: Selection) -> _Int64s: ...
+def widen(selection: Selection, width: int, is_signed: bool) -> _Int64s:
+    """The payloads end to end, as little-endian integers of `width` bytes."""
+
 class Parser:
     def __init__(self, columns: Sequence[Any]) -> None:
         """Takes `columns.Column` values."""

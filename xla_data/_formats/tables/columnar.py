@@ -20,6 +20,7 @@ import pyarrow as pa
 
 from xla_data._blocks.format import BlockInfo, DataFile, Format, Integers
 from xla_data._errors import CorruptRecordError
+from xla_data._formats.tables.arrays import Values, take, values_of
 from xla_data._formats.tables.columns import Column, Columns, checked_specs, samples_of
 from xla_data._formats.tables.schema import settle_columns
 from xla_data._native import _core
@@ -31,8 +32,8 @@ _Self = TypeVar("_Self", bound="ColumnarFormat")
 
 
 class _Block(NamedTuple):
-    numbers: memoryview
-    others: dict[str, pa.Array | pa.ChunkedArray]
+    numbers: _core.Rows
+    others: dict[str, Values]
 
 
 class ColumnarFormat(Format):
@@ -60,7 +61,7 @@ class ColumnarFormat(Format):
         return combined
 
     def _settle(self, columns: list[Column]) -> None:
-        self._columns = columns
+        self._columns, self._names = columns, [each.name for each in columns]
         self._numbers = [each for each in columns if each.dtype is not None and not each.is_list]
         self._others = [each for each in columns if each.dtype is None or each.is_list]
         self._row = np.dtype(
@@ -103,33 +104,27 @@ class ColumnarFormat(Format):
 
     def load(self, info: BlockInfo, data: memoryview) -> _Block:
         split = info.rows * self._row.itemsize
-        others = {}
+        arrays = {}
         if len(data) > split:
             table = pa.ipc.open_stream(pa.py_buffer(data[split:])).read_all()
-            for name, column in zip(table.column_names, table.columns, strict=True):
-                others[name] = column.chunk(0) if column.num_chunks == 1 else column
-        return _Block(data[:split], others)
+            arrays = dict(zip(table.column_names, table.columns, strict=True))
+        others = {each.name: values_of(each, arrays.get(each.name)) for each in self._others}
+        return _Block(_core.Rows([(info.rows, data[:split], self._row.itemsize, None)]), others)
 
     def read(self, blocks: Sequence[_Block], which: Integers, rows: Integers) -> dict[str, Any]:
-        batch = dict.fromkeys(column.name for column in self._columns)
-        places = which.tolist()
+        batch = dict.fromkeys(self._names)
         if self._numbers:
-            size = self._row.itemsize
-            views = [block.numbers for block in blocks]
-            starts = zip(places, (rows * size).tolist(), strict=True)
-            records = _core.Selection.of_payloads([views[b][at : at + size] for b, at in starts])
-            *fields, nulls, _ = _core.gather(records, self._widths)
+            selection = _core.select_rows([block.numbers for block in blocks], which, rows)
+            fields: list[Any]
+            *fields, nulls, _ = _core.gather(selection, self._widths)
             masks: Any = [None] * len(fields)
             if nulls.any():
                 masks = np.unpackbits(nulls.reshape(len(rows), -1), 1, bitorder="little").T != 0
             for column, field, null in zip(self._numbers, fields, masks, strict=False):
-                batch[column.name] = column.from_numbers(field.view(np.dtype(column.dtype)), null)
+                batch[column.name] = column.from_numbers(field.view(column.dtype), null)
         for column in self._others:
-            arrays = [block.others.get(column.name) for block in blocks]
-            value = _python_value if column.dtype is None else _numbers
-            pairs = zip(places, rows.tolist(), strict=True)
-            batch[column.name] = column.from_rows(
-                [None if arrays[b] is None else value(arrays[b][row]) for b, row in pairs]
+            batch[column.name] = take(
+                column, [block.others[column.name] for block in blocks], which, rows
             )
         return batch
 
@@ -160,14 +155,3 @@ def _streamed(batches: Iterable[pa.RecordBatch]) -> Iterator[bytes | memoryview]
         yield sink.getvalue()
         sink.seek(0)
         sink.truncate()
-
-
-def _python_value(scalar: pa.Scalar) -> Any:
-    return scalar.as_py()
-
-
-def _numbers(scalar: pa.Scalar) -> Any:
-    values = getattr(scalar, "values", None)
-    if values is None or values.null_count or not pa.types.is_primitive(values.type):
-        return scalar.as_py()
-    return values.to_numpy(zero_copy_only=False)

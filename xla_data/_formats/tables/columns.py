@@ -77,6 +77,12 @@ class Column:
             return self.from_rows(values.tolist())
         return self.from_rows(np.ma.masked_array(values, null).tolist())
 
+    def from_lists(self, flat: np.ndarray, lengths: np.ndarray) -> Any:
+        """For rows that lie end to end in `flat`, whose memory the result may share."""
+        if self.spec is None and (lengths == lengths[0]).all():
+            return torch.from_numpy(flat.reshape(len(lengths), lengths[0]))
+        return self.from_rows(np.split(flat, lengths[:-1].cumsum()))
+
     def from_rows(self, rows: list[Any]) -> Any:
         """For Python values and NumPy arrays. Lists of one length stack, as collating does."""
         if isinstance(self.spec, Ragged):

@@ -19,6 +19,7 @@ import pyarrow.json
 from xla_data._blocks.format import DataFile, RecordFormat, RecordIndex, Records
 from xla_data._errors import CorruptRecordError, SchemaError, XlaDataError
 from xla_data._formats.recognise import HEAD_BYTES, is_text, wrong_format
+from xla_data._formats.tables.arrays import take, values_of
 from xla_data._formats.tables.columns import (
     Column,
     Columns,
@@ -129,18 +130,13 @@ class JsonlFormat(RecordFormat):
         )
         if len(table) != len(records):
             raise ValueError("a line was read as several rows, or as none")
-        batch = {}
+        batch, rows = {}, np.arange(len(table))
         for column in self._columns:
-            values = table[column.name].combine_chunks()
-            if column.dtype is None or values.null_count:
-                batch[column.name] = column.from_rows(values.to_pylist())
-            elif not column.is_list:
-                batch[column.name] = column.from_numbers(values.to_numpy(False, writable=True))
-            elif values.values.null_count:
-                batch[column.name] = column.from_rows(values.to_pylist())
+            values = table[column.name]
+            if column.dtype is None or column.is_list or values.null_count:
+                batch[column.name] = take(column, [values_of(column, values)], 0 * rows, rows)
             else:
-                flat = values.values.to_numpy(zero_copy_only=False)
-                batch[column.name] = column.from_rows(np.split(flat, values.offsets[1:-1]))
+                batch[column.name] = column.from_numbers(values.to_numpy().copy())
         return batch
 
 

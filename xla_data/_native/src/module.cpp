@@ -12,6 +12,7 @@
 namespace xd {
 
 void bind_selection(nb::module_& module);
+void bind_rows(nb::module_& module);
 void bind_parsing(nb::module_& module);
 void bind_encoding(nb::module_& module);
 void bind_images(nb::module_& module);
@@ -98,6 +99,7 @@ void bind(nb::module_& module) {
   module.attr("MAX_RECORD_BYTES") = kMaxRecordBytes;
 
   bind_selection(module);
+  bind_rows(module);
   bind_parsing(module);
   bind_encoding(module);
   bind_images(module);

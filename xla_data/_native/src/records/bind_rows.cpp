@@ -1,0 +1,139 @@
+// Picks rows out of decoded blocks, and turns selected rows into text or token ids.
+#include <algorithm>
+
+#include "python.h"
+#include "selection.h"
+
+namespace xd {
+namespace {
+
+using namespace nb::literals;
+
+// One column of a block, in chunks as Arrow holds them.
+class Rows {
+ public:
+  explicit Rows(nb::handle chunks) {
+    for (nb::handle given : chunks) {
+      Chunk chunk{.first = count_,
+                  .data = held_.emplace_back(given[1]).span(),
+                  .unit = nb::cast<uint32_t>(given[2])};
+      const auto count = nb::cast<uint32_t>(given[0]);
+      if (!given[3].is_none()) {
+        chunk.offsets = held_.emplace_back(given[3]).span();
+        chunk.width = chunk.offsets.size() / (size_t{count} + 1);
+        if (chunk.width != 4 && chunk.width != 8) throw nb::value_error("offsets do not fit rows");
+      }
+      if (count) chunks_.push_back(chunk);
+      count_ += count;
+    }
+  }
+  Rows(const Rows&) = delete;
+
+  Extent extent(int64_t row) const {
+    if (row < 0 || row >= count_) throw nb::index_error("no such row");
+    const Chunk& chunk =
+        chunks_[last_at_most(chunks_.size(), row, [&](size_t at) { return chunks_[at].first; })];
+    const uint64_t start = chunk.offset(row - chunk.first);
+    const uint64_t stop = chunk.offset(row - chunk.first + 1);
+    if (start > stop || stop > chunk.data.size() || stop * chunk.unit > chunk.data.size()) {
+      throw nb::index_error("a row lies outside its buffer");
+    }
+    return {.memory = chunk.data.data(),
+            .start = start * chunk.unit,
+            .size = (stop - start) * chunk.unit};
+  }
+
+ private:
+  struct Chunk {
+    int64_t first;
+    Span data;
+    uint64_t unit;
+    Span offsets;
+    size_t width = 0;  // of an offset; 0 where each row is one unit
+
+    uint64_t offset(size_t row) const {
+      if (!width) return row;
+      return width == 4 ? load<uint32_t>(&offsets[4 * row]) : load<uint64_t>(&offsets[8 * row]);
+    }
+  };
+
+  std::deque<HeldBytes> held_;
+  std::vector<Chunk> chunks_;
+  int64_t count_ = 0;
+};
+
+Selection select_rows(nb::handle columns, Int64Array which, Int64Array rows) {
+  if (which.size() != rows.size()) throw nb::value_error("which and rows differ in length");
+  const auto owner = std::make_shared<nb::tuple>(columns);
+  std::vector<const Rows*> blocks;
+  for (nb::handle column : *owner) blocks.push_back(&nb::cast<const Rows&>(column));
+  Selection selection;
+  selection.memory_owner = owner;
+  selection.framed = false;
+  selection.extents.reserve(rows.size());
+  for (size_t at = 0; at < rows.size(); ++at) {
+    selection.extents.push_back(blocks.at(which(at))->extent(rows(at)));
+  }
+  return selection;
+}
+
+// Straight from the blocks' memory: making the strings needs the GIL anyway.
+nb::list texts(const Selection& selection) {
+  nb::list list;
+  for (const Extent& extent : selection.extents) {
+    if (extent.file || selection.framed) throw nb::value_error("the rows must lie bare in memory");
+    const auto* start = reinterpret_cast<const char*>(extent.memory) + extent.start;
+    const nb::object text = nb::steal(PyUnicode_DecodeUTF8(start, extent.size, nullptr));
+    if (!text) throw nb::python_error();
+    list.append(text);
+  }
+  return list;
+}
+
+nb::object payload_sizes(const Selection& selection) {
+  return to_array<int64_t>(without_gil([&] {
+    Buffer sizes;
+    RecordReader reader(selection);
+    reader.each_row_unchecked([&](size_t row) { sizes.append_int64(reader.payload_size(row)); });
+    return sizes;
+  }));
+}
+
+template <class Stored>
+Buffer widened(const Selection& selection) {
+  RecordReader reader(selection);
+  size_t total = 0;
+  reader.each_row_unchecked([&](size_t row) { total += reader.payload_size(row); });
+  Buffer values;
+  values.reserve(total / sizeof(Stored) * 8);
+  reader.each_row([&](size_t row) {
+    const Span payload = reader.payload(row);
+    const size_t count = payload.size() / sizeof(Stored);
+    const uint8_t* __restrict in = payload.data();
+    uint8_t* __restrict out = values.extend(8 * count);
+    for (size_t at = 0; at < count; ++at) {
+      store(out + 8 * at, static_cast<int64_t>(load<Stored>(in + sizeof(Stored) * at)));
+    }
+  });
+  return values;
+}
+
+nb::object widen(const Selection& selection, size_t width, bool is_signed) {
+  const auto kernel = width == 1   ? (is_signed ? widened<int8_t> : widened<uint8_t>)
+                      : width == 2 ? (is_signed ? widened<int16_t> : widened<uint16_t>)
+                      : width == 4 ? (is_signed ? widened<int32_t> : widened<uint32_t>)
+                                   : widened<int64_t>;
+  return to_array<int64_t>(without_gil([&] { return kernel(selection); }));
+}
+
+}  // namespace
+
+void bind_rows(nb::module_& module) {
+  nb::class_<Rows>(module, "Rows").def(nb::init<nb::handle>(), "chunks"_a);
+  module.def("select_rows", select_rows, "columns"_a, "which"_a, "rows"_a);
+  module.def("texts", texts);
+  module.def("payload_sizes", payload_sizes);
+  module.def("widen", widen, "selection"_a, "width"_a, "is_signed"_a);
+}
+
+}  // namespace xd
