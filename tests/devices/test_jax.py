@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import xla_data as xd
-from tests.support.fresh import run_reporting
+from tests.support.fresh import run_python, run_reporting
 
 # The rows of a global batch of eight that the first and the second host's devices hold.
 FIRST, SECOND, ALL = [0, 1, 2, 3], [4, 5, 6, 7], list(range(8))
@@ -51,7 +51,7 @@ def test_a_host_loads_only_its_rows_of_the_batches_of_one_process(host, batches,
 
 def test_every_kind_of_source_fills_a_global_batch(host, batches):
     assert host["wrapped"] == host["foreign"] == batches
-    assert host["iterable"] == np.arange(32).reshape(4, 8).tolist()
+    assert host["iterable"] == host["records"] == np.arange(32).reshape(4, 8).tolist()
     assert host["own rows"][0] == [0, 2, 4, 6, 1, 3, 5, 7]
     assert host["padded"] == [[8, 9, 10], [True] * 3 + [False] * 5]
 
@@ -71,7 +71,9 @@ def test_what_hosts_cannot_join_is_refused(host):
 @pytest.mark.parametrize("count", [1, 4])
 def test_an_orbax_checkpoint_of_two_hosts_resumes_on_others(job, batches, count):
     for rank in range(count):
-        assert list(job[f"resumed {rank} of {count}"].values()) == [batches[1:]] * 2
+        resumed = job[f"resumed {rank} of {count}"]
+        assert resumed["scattered"] == resumed["second axis"] == batches[1:]
+        assert job["host 1"]["stream"] + resumed["stream"] == resumed["stream alone"]
 
 
 def test_the_doctor_s_trial_passes_on_two_hosts(host):
@@ -129,3 +131,8 @@ def test_torchax_gets_its_own_tensors(alone):
     assert alone["torchax"] == [[0, 3, 6, 9], [12, 15, 18, 21]]
     assert alone["torchax_sharded"] == [True, True]
     assert alone["torchax_device"].startswith("jax")
+
+
+def test_the_example_learns(tmp_path):
+    output = run_python("examples/train_jax.py", tmp_path, env={"JAX_NUM_CPU_DEVICES": "2"}).stdout
+    assert float(output.split()[1]) >= 0.9

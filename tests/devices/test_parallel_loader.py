@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import xla_data as xd
 from tests.devices.watching import eventually, upload_threads
 from xla_data import MpDeviceLoader, ParallelLoader, XlaDataError
 
@@ -298,3 +299,23 @@ def test_a_spent_parallel_loader_is_an_error():
     loader.close()
     with pytest.raises(XlaDataError, match="was closed"):
         loader.per_device_loader("meta")
+
+
+@pytest.mark.xla
+def test_inside_torch_xla_s_loader_no_error_is_lost_and_no_state_is_ahead():
+    from torch_xla.distributed import parallel_loader
+
+    def wrapped(loader):
+        return iter(parallel_loader.MpDeviceLoader(loader, torch.device("xla:0")))
+
+    inverses = xd.as_dataset([2, 1, 0]).map(lambda n: 2 // n)
+    batches = wrapped(xd.DataLoader(inverses, num_workers=0))
+    assert [next(batches).item(), next(batches).item()] == [1, 2]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+
+    batches = wrapped(loader := xd.DataLoader(range(3)))
+    next(batches)
+    with pytest.raises(XlaDataError, match="would skip batches"):
+        loader.state_dict()
+    assert (len(list(batches)), loader.state_dict()["epoch"]) == (2, 1)

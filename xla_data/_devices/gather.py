@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from xla_data._devices.backend import find_rank
 from xla_data._errors import UsageError
+from xla_data._running import jax_is_running
 
 
 def gather(value: Any) -> list[Any]:
@@ -18,7 +19,7 @@ def gather(value: Any) -> list[Any]:
         return [value]
     if dist.is_available() and dist.is_initialized():
         texts = _through_store(text)
-    elif "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+    elif jax_is_running() and sys.modules["jax"].process_count() > 1:
         texts = _through_jax(text)
     elif "torch_xla" in sys.modules and not sys.modules["torch_xla"].runtime.is_spmd():
         from torch_xla.core import xla_model

@@ -35,11 +35,12 @@ from xla_data._sources.state import State, require_same, require_same_content
 from xla_data._torch_compat import worker_state
 from xla_data._torch_compat.epoch_sampler import EpochSampler
 from xla_data._torch_compat.samplers import Samplers
+from xla_data._torch_compat.stock_wrapper import StockWrapper
 
 T_co = TypeVar("T_co", covariant=True)
 
 # What a copy of a loader makes anew: threads, workers, the device's handle, and caches.
-_NOT_COPIED = ("_backend", "_content", "_idle", "_inputs", "_iterators", "_stats")
+_NOT_COPIED = ("_backend", "_content", "_idle", "_inputs", "_iterators", "_stats", "_wrapper")
 
 
 class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
@@ -151,7 +152,7 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
         vars(self)["device"] = device
 
     def __iter__(self) -> Batches:  # type: ignore[override]
-        return self._get_iterator()
+        return self._wrapper.iterate(self._get_iterator)
 
     def __len__(self) -> int:
         """Batches in a whole pass, on this rank."""
@@ -179,6 +180,7 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
         With `all_ranks`, which every rank must ask for at the same step, it is a list of them all.
         A stream resumes from that at once, on any number of ranks.
         """
+        self._wrapper.refuse_state_if_ahead()
         if all_ranks:
             return gather(self.state_dict())
         source, position, idle = self._source(), self._position, self._idle
@@ -351,6 +353,7 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
 
     def _reset(self) -> None:
         self._stats = Stats()
+        self._wrapper = StockWrapper()
         self._idle = IdleWorkers()
         self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
         self._inputs: list[Any] = []

@@ -237,7 +237,8 @@ class Source(ABC):
                     f"{other.epoch}. Pass each rank's state from the same checkpoint."
                 )
             require_same(other.settings, states[0].settings)
-        own = (self._batching.rank, self._batching.world_size), find_rank()
+        # The list is in the order of the processes, which a mesh need not follow.
+        own = find_rank(), (self._batching.rank, self._batching.world_size)
         return states[next((rank for rank, ranks in own if ranks == len(states)), 0)]
 
     def check(self, state: State) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from xla_data._devices.feed import Feed
-from xla_data._errors import UsageError
 from xla_data._ops.collate import collate
 from xla_data._ops.rng import RngKey
 from xla_data._ops.streams.groups import FileStream, StreamRequest
@@ -39,11 +38,6 @@ class StreamedSource(Source):
 
     def open(self, start: Start, workers: WorkerLayout) -> Epoch:
         batching = self._batching
-        if len(batching.share.parts) > 1:
-            raise UsageError(
-                "A stream gives each host adjacent rows, but this host's devices hold scattered "
-                "ones. Order the mesh's devices by host."
-            )
         request = StreamRequest(
             RngKey(start.seed, start.epoch),
             batching.size or 1,
@@ -53,6 +47,7 @@ class StreamedSource(Source):
             batching.drop_last,
             batching.pad_last,
             (start.cursor or {}).get("stream"),
+            batching.share if len(batching.share.parts) > 1 else None,
         )
         return _StreamedEpoch(start, self._dataset, request)
 

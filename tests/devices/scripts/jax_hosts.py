@@ -93,6 +93,11 @@ def first_run(rank, count, address):
     seen["wrapped"] = ids(xd.MpDeviceLoader(inner, all_shardings["second axis"]))
     seen["foreign"] = ids(xd.DataLoader(list(Rows()), **OPTIONS, **here))
     seen["iterable"] = ids(xd.DataLoader(Rows(), global_batch_size=8, **here))
+    records = xd.TFRecordStream(FOLDER / "records", {"id": xd.Int64(), "x": xd.Float((4,))})
+    seen["records"] = ids(xd.DataLoader(records, global_batch_size=8, drop_last=True, **here))
+    stream = xd.DataLoader(Samples(256).stream(), **OPTIONS, **here, steps=4)
+    seen["stream"] = ids(islice(stream, 2))
+    stream_states = stream.state_dict(all_ranks=True)
     own = torch.utils.data.DataLoader(list(Rows())[rank::2], 4)
     seen["own rows"] = ids(xd.MpDeviceLoader(own, line))
     seen["on host"] = [b["id"].tolist() for b in xd.DataLoader(Samples(), **OPTIONS, num_workers=0)]
@@ -113,7 +118,9 @@ def first_run(rank, count, address):
     loader = xd.DataLoader(Samples(), **OPTIONS, **here)
     batches = iter(loader)
     next(batches)
-    state = ocp.args.Composite(loader=ocp.args.JsonSave(loader.state_dict()))
+    state = ocp.args.Composite(
+        loader=ocp.args.JsonSave(loader.state_dict()), stream=ocp.args.JsonSave(stream_states)
+    )
     checkpointer().save(FOLDER / "checkpoint", state)
     (FOLDER / str(rank)).mkdir()
     seen["doctor"] = list(
@@ -124,16 +131,27 @@ def first_run(rank, count, address):
 
 def second_run(rank, count, address):
     join(rank, count, address)
-    wanted = ocp.args.Composite(loader=ocp.args.JsonRestore())
-    state = checkpointer().restore(FOLDER / "checkpoint", wanted).loader
+    wanted = ocp.args.Composite(loader=ocp.args.JsonRestore(), stream=ocp.args.JsonRestore())
+    saved = checkpointer().restore(FOLDER / "checkpoint", wanted)
     seen = {}
     for name in ("scattered", "second axis"):
         loader = xd.DataLoader(Samples(), **OPTIONS, num_workers=0, device=shardings()[name])
-        loader.load_state_dict(state)
+        loader.load_state_dict(saved.loader)
         seen[name] = ids(loader)
+    options = {**OPTIONS, "num_workers": 0, "steps": 4}
+    stream = xd.DataLoader(Samples(256).stream(), **options, device=shardings()["reversed"])
+    stream.load_state_dict(saved.stream)
+    seen["stream"] = ids(stream)
+    seen["stream alone"] = [
+        batch["id"].tolist()
+        for batch in xd.DataLoader(Samples(256).stream(), **options, rank=0, world_size=1)
+    ]
     report(**{f"resumed {rank} of {count}": seen})
 
 
+with xd.TFRecordWriter(FOLDER / "records") as writer:
+    for row in Rows():
+        writer.write(row)
 run_job(first_run, 2)
 run_job(second_run, 4)
 run_job(second_run, 1)

@@ -17,6 +17,7 @@ from xla_data._ops.rng import RngKey
 from xla_data._ops.streams.base import Stream, not_endless
 from xla_data._ops.transform import Rows, Transform
 from xla_data._order.order import Indices
+from xla_data._order.share import Share
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class StreamRequest:
     pad_last: bool = False
     state: dict[str, Any] | None = None
     """The `state` of the last group that was handed over, to continue after it."""
+    scattered: Share | None = None
+    """This host's rows, where they are more than its rank's slice."""
 
 
 class Group(Protocol):

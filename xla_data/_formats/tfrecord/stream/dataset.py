@@ -123,10 +123,17 @@ class TFRecordStream(FileStream):
         epoch = replace(
             epoch,
             split=self._chosen_split(request, epoch.world_size),
+            scattered=request.scattered,
             steps=self._steps,
             drop_last=request.drop_last,
             pad_last=request.pad_last,
         )
+        if request.scattered and epoch.split != "records":
+            raise UsageError(
+                "This host's devices hold scattered rows of each batch, which a stream that is "
+                "split by files cannot give. Order the mesh's devices by host, or pass "
+                "split='records'."
+            )
         yield from epoch.groups(request.state)
 
     def _plan(self, rng_key: RngKey, batch_size: int, shuffle: bool) -> StreamEpoch:

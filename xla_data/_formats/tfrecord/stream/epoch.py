@@ -17,6 +17,7 @@ from xla_data._formats.tfrecord.stream.rows import RecordGroup, Rows
 from xla_data._formats.tfrecord.stream.shares import Part, share_of
 from xla_data._formats.tfrecord.stream.windows import Window, windows
 from xla_data._order.permutation import permute
+from xla_data._order.share import Share
 from xla_data._timing import stage
 
 STATE_VERSION = 1
@@ -40,6 +41,7 @@ class StreamEpoch:
     steps: int | None = None
     drop_last: bool = False
     pad_last: bool = False
+    scattered: Share | None = None
     worker: int = 0
     workers: int = 1
     variant: int = 0
@@ -70,7 +72,8 @@ class StreamEpoch:
     @property
     def _step(self) -> int:
         """Records drawn for each batch."""
-        return self.batch_size * (self.world_size if self.split == "records" else 1)
+        slices = len(self.scattered.parts) if self.scattered else 1
+        return self.batch_size // slices * (self.world_size if self.split == "records" else 1)
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -178,7 +181,11 @@ class StreamEpoch:
 
     def _group(self, rows: Rows, state: dict[str, Any], skipped: int) -> RecordGroup:
         start = self.rank * self.batch_size if self.split == "records" else 0
-        own = rows.cut(start, start + self.batch_size)
+        if self.scattered is None:
+            own = rows.cut(start, start + self.batch_size)
+        else:
+            wanted = self.scattered.rows(self._step)
+            own = rows.take(wanted[wanted < len(rows)])
         size = len(own)
         if size < self.batch_size and self.pad_last:
             own = (own if size else rows).take(np.arange(self.batch_size) % (size or len(rows)))
