@@ -1,12 +1,14 @@
-"""What it costs to fill a CachedDataset, and to open a large one. `benchmarks.speed` times reads.
+"""What it costs to read a CachedDataset, to fill one, and to open a large one.
 
-Filling compares the first epoch over an empty cache with the same epoch without one, taking the
-median ratio of paired rounds. Opening is measured in a fresh process, as its peak growth in memory.
-Name `filling` or `opening` to run only that.
+Each ratio is the median of paired rounds. Reading compares shuffled epochs through the loader with
+a bare gather from a mapped array into one reused buffer. Filling compares the first epoch over an
+empty cache with the same epoch without one. Opening is measured in a fresh process, as its peak
+growth in memory. Name `reading`, `filling` or `opening` to run only that.
 """
 
 import contextlib
 import io
+import itertools
 import shutil
 import statistics
 import sys
@@ -26,7 +28,8 @@ from benchmarks.harness import (
     verdict,
     warm,
 )
-from benchmarks.workloads import IMAGES
+from benchmarks.readers import ours, plain
+from benchmarks.workloads import CACHED_IMAGES, CACHED_TOKENS, IMAGES
 from xla_data._cache.codec.encode import encode
 from xla_data.vision import CenterCrop
 
@@ -40,6 +43,24 @@ def decode_with_pillow(sample):
     return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous(), sample["label"]
 
 
+def reading():
+    def rate(batches, workload):
+        start, steps = time.perf_counter(), 4 * workload.records // workload.batch_size
+        assert sum(1 for _ in itertools.islice(batches, steps)) == steps
+        return 4 * workload.records / (time.perf_counter() - start)
+
+    table = []
+    for workload in CACHED_TOKENS, CACHED_IMAGES:
+        bare = plain.gather(workload.rows(), workload.batch_size)
+        with contextlib.closing(ours.readers(workload)["xla_data"]["defaults"]()) as cached:
+            rounds = [(rate(bare, workload), rate(cached, workload)) for _ in range(10)][1:]
+        ratio = statistics.median(mine / limit for limit, mine in rounds)
+        rates = [f"{statistics.median(each):,.0f}" for each in zip(*rounds, strict=True)]
+        table.append([workload.title, *rates, f"{ratio:.2f}", verdict(ratio, at_least=0.8)])
+    header = ["Samples", "Bare gather, samples/s", "xla_data, samples/s", "Ratio", "Target 0.8"]
+    print_table("Reading a full cache", header, table)
+
+
 def filling():
     folder = data_folder("filling")
     records = xd.TFRecordDataset(IMAGES.files()[:3], IMAGES.features())
@@ -51,7 +72,7 @@ def filling():
             return time.perf_counter() - start
 
     table = []
-    decoders = ("Pillow", decode_with_pillow, 3), ("vision.CenterCrop", CenterCrop(224), 11)
+    decoders = ("Pillow", decode_with_pillow, 2), ("vision.CenterCrop", CenterCrop(224), 11)
     for name, decoder, pairs in decoders:
         source = records.map(decoder)
         rounds = []
@@ -62,7 +83,7 @@ def filling():
         slower = statistics.median(cached / bare for bare, cached in rounds) - 1
         rates = [f"{len(source) / min(times):,.0f}" for times in zip(*rounds, strict=True)]
         table.append([name, *rates, f"{slower:+.1%}", verdict(slower, at_most=0.15)])
-    header = ["Decoder", "Images/s without", "Images/s filling", "Epoch time", "At most +15%"]
+    header = ["Decoder", "Images/s without", "Images/s filling", "Epoch time", "Target +15%"]
     print_table("First epoch: 500x375 JPEGs to 224x224", header, table)
 
 
@@ -96,7 +117,7 @@ def opening():
 
 
 def main():
-    parts = {"filling": filling, "opening": opening}
+    parts = {"reading": reading, "filling": filling, "opening": opening}
     for name in sys.argv[1:] or parts:
         parts[name]()
 

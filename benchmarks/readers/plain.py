@@ -43,7 +43,7 @@ class Saved:
         return torch.load(f"{self.folder}/{index}.pt", weights_only=True)
 
 
-def _gather(rows, batch_size):
+def gather(rows, batch_size):
     # One buffer, since faulting in a fresh one for each batch costs more than the copy. NumPy
     # writes straight into it only when it need not check the indices.
     out = np.empty_like(rows[:batch_size])
@@ -58,8 +58,8 @@ def readers(workload):
 
     if isinstance(workload, Photos):
         return {"torchvision": loading(Jpegs(workload))}
-    gather = partial(_gather, workload.rows(), workload.batch_size)
+    bare = partial(gather, workload.rows(), workload.batch_size)
     return {
         "torch.save files": loading(Saved(workload)),
-        "memmap gather": {"1 thread, a reused buffer": gather},
+        "memmap gather": {"1 thread, a reused buffer": bare},
     }
