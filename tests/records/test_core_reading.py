@@ -148,12 +148,13 @@ def test_a_wrong_position_is_refused_without_allocating(tmp_path):
     files = attached(tmp_path / "a", [b"abc"])
     for size, code in [
         (2**30, "truncated"),
-        (2**40, "too_large"),
-        (-1, "misplaced"),
+        (2**32 - 1, "too_large"),
+        (1, "misplaced"),
+        (0, "detached"),
         (18, "misplaced"),
     ]:
         with pytest.raises(_core.RecordError, match=code):
-            _core.payloads(files.extents(np.array([0]), np.array([0]), np.array([size])))
+            _core.payloads(files.extents(np.array([0, size << 32], "u8").view("i8"), np.array([0])))
 
 
 def test_a_file_that_is_missing_or_changed_is_named_as_such(tmp_path):

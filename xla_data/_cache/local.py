@@ -56,6 +56,7 @@ class LocalStore(Store):
         """The samples and bytes that are known to be stored."""
         # Untyped rows, which NumPy moves in one piece rather than field by field.
         self._places = np.zeros(length, f"V{_PLACE.itemsize}")
+        self._words = self._places.view(np.int64)
         self._files = _core.Files()
         self._segments: dict[str, _Segment] = {}
         self._names: list[str] = []
@@ -87,11 +88,8 @@ class LocalStore(Store):
         return self._look_up(indices)["size"].astype(np.int64)
 
     def read_all(self, indices: Indices, consume: Callable[[_core.Selection], T]) -> T | None:
-        places = self._look_up(indices)
-        if not places["size"].all():
-            return None
         try:
-            return self._read(places, consume)
+            return self._read(indices, consume)
         except _core.RecordError:
             return None
 
@@ -106,9 +104,9 @@ class LocalStore(Store):
             return found
         payloads: list[bytes | Damage]
         try:
-            payloads = [*self._read(places[rows], _core.payloads)]
+            payloads = [*self._read(indices[rows], _core.payloads)]
         except _core.RecordError:
-            payloads = [self._read_one(places[row : row + 1]) for row in rows]
+            payloads = [self._read_one(indices[row : row + 1]) for row in rows]
         slots = places["slot"][rows].tolist()
         for row, slot, payload in zip(rows.tolist(), slots, payloads, strict=True):
             name = self._names[slot]
@@ -137,18 +135,18 @@ class LocalStore(Store):
         with self._lock:
             return self._places.take(indices).view(_PLACE)
 
-    def _read(self, places: NDArray[Any], consume: Callable[[_core.Selection], T]) -> T:
-        slots, starts, sizes = (places[name].astype(np.int64) for name in ("slot", "start", "size"))
-        result = consume(self._files.extents(slots, starts, sizes))
-        count("bytes_read", int(sizes.sum()))
+    def _read(self, indices: Indices, consume: Callable[[_core.Selection], T]) -> T:
+        result = consume(self._files.extents(self._words, indices))
+        # By the mean size, which is exact over an epoch.
+        count("bytes_read", len(indices) * self.size // max(self.count, 1))
         return result
 
-    def _read_one(self, place: NDArray[Any]) -> bytes | Damage:
+    def _read_one(self, index: Indices) -> bytes | Damage:
         try:
-            return self._read(place, _core.payloads)[0]
+            return self._read(index, _core.payloads)[0]
         except _core.RecordError as error:
             _, code, detail = error.args
-            slot, start, _ = place.item()
+            slot, start, _ = self._look_up(index).item()
             path = os.path.join(self._folder, self._names[slot] + SEGMENT)
             return Damage(f"{path} at byte {start}: {_REASONS.get(code, detail or code)}")
 

@@ -96,8 +96,11 @@ class Files:
         """The distinct slots that hold these records, in order of first use."""
     def records(self, indices: _Int64s, following: Sequence[Selection] = ()) -> Selection:
         """Selects by index, counted through all the files, and on through those of `following`."""
-    def extents(self, slots: _Int64s, starts: _Int64s, sizes: _Int64s) -> Selection:
-        """Selects framed records by position."""
+    def extents(self, places: _Int64s, indices: _Int64s) -> Selection:
+        """Selects framed records from a table of two words each: slot, and start | size << 32.
+
+        A place that is all zeros is "detached".
+        """
 
 class Rows:
     """One column of a decoded block. It shares the buffers that it is given."""

@@ -165,15 +165,22 @@ class Files {
     return selection;
   }
 
-  Selection extents(Int64Array slots, Int64Array starts, Int64Array sizes) const {
+  Selection extents(Int64Array places, Int64Array indices) const {
     Selection selection;
     selection.table = table_;
-    selection.extents.reserve(slots.size());
-    each_extent(slots, starts, sizes, [&](size_t slot, size_t start, size_t size) {
-      const Runs& runs = table_->runs(slot);
-      const File* file = runs.empty() ? nullptr : runs[0].file.get();
-      selection.extents.push_back({.file = file, .start = start, .size = size});
-    });
+    selection.extents.resize(indices.size());
+    for (int64_t index : span_of(indices)) {
+      if (static_cast<size_t>(index) >= places.size() / 2) throw nb::index_error("no such place");
+      __builtin_prefetch(places.data() + 2 * index);
+    }
+    for (size_t row = 0; row < indices.size(); ++row) {
+      const int64_t* place = places.data() + 2 * indices(row);
+      const auto range = static_cast<uint64_t>(place[1]);
+      const Runs& runs = table_->runs(static_cast<size_t>(place[0]));
+      if (runs.empty() || !range) continue;
+      selection.extents[row] = {
+          .file = runs[0].file.get(), .start = range & 0xffffffff, .size = range >> 32};
+    }
     return selection;
   }
 
@@ -251,7 +258,7 @@ void bind_selection(nb::module_& module) {
       .def("slots", &Files::slots, "indices"_a, nb::lock_self())
       .def("records", &Files::records, "indices"_a, "following"_a = nb::tuple(),
            nb::lock_self())
-      .def("extents", &Files::extents, "slots"_a, "starts"_a, "sizes"_a, nb::lock_self());
+      .def("extents", &Files::extents, "places"_a, "indices"_a, nb::lock_self());
   module.def("map_file", map_file, "descriptor"_a, "size"_a, "inherited"_a);
 }
 

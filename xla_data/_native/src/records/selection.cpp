@@ -14,7 +14,7 @@ constexpr size_t kDirectBytes = 16 << 10;   // from here on, a read of its own b
 constexpr size_t kTrustedBytes = 16 << 20;  // above this, ask the file before allocating
 constexpr size_t kRowsAhead = 4;
 constexpr size_t kRowsAtOnce = 16;
-constexpr size_t kPrefetchBytes = 1024;  // the hardware's prefetcher takes over after these
+constexpr size_t kPrefetchBytes = 4096;  // the hardware's prefetcher takes over after these
 
 bool follows(const Extent& next, const Extent& before) {
   return next.file == before.file && next.start == before.start + before.size;
