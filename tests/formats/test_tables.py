@@ -6,6 +6,7 @@ import io
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -210,3 +211,13 @@ def test_ragged_gives_values_and_offsets(encode, reader, save):
         (batch,) = xd.DataLoader(each, 3, num_workers=0)
         assert batch["ids"].values.tolist() == [1, 2, 3, 0]
         assert batch["ids"].offsets.tolist() == [0, 2, 2, 3]
+
+
+def test_encoded_numbers_keep_their_nulls(save):
+    runs = pc.run_end_encode(pa.array([5, 5, None, 7]))
+    coded = pa.DictionaryArray.from_arrays([0, 0, 1, 2], pa.array([5, None, 7]))
+    path = save("table", arrow(pa.table({"runs": runs, "coded": coded})))
+    specs = dict.fromkeys(["runs", "coded"], xd.Int64(default=-1))
+    assert plain(xd.ArrowDataset(path, specs).read(range(4))) == {
+        name: [5, 5, -1, 7] for name in specs
+    }

@@ -4,6 +4,7 @@ import bz2
 import io
 import lzma
 import pickle
+import random
 import tarfile
 
 import pytest
@@ -11,6 +12,7 @@ import webdataset
 
 import xla_data as xd
 from tests.formats.files import rows, tar
+from xla_data._formats.tar import _any_files, _plain_files
 
 LONG = "folder.v2/" + "é" * 120
 MEMBERS = [
@@ -87,3 +89,18 @@ def with_a_link():
 def test_bad_samples_are_named(data, message, save):
     with pytest.raises(xd.XlaDataError, match=f"bad.tar.*{message}"):
         rows(xd.TarDataset(save("bad.tar", data)))
+
+
+def test_the_quick_header_reader_agrees_with_tarfile_on_mutated_archives():
+    rng, quick = random.Random(0), 0
+    for _ in range(1500):
+        info = tarfile.TarInfo(rng.choice(["a.jpg", "d/" * rng.randrange(70) + "b.txt", "é.cls"]))
+        info.size, info.mtime = rng.choice([0, 1, 512, 700]), rng.choice([1, 1.5])
+        flavour = rng.choice([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+        data = bytearray(info.tobuf(flavour) + b"x" * info.size + bytes(-info.size % 512)) * 2
+        for _ in range(rng.randrange(3)):
+            data[rng.randrange(len(data))] = rng.choice(b"\0 07x/\xff")
+        if (files := _plain_files(bytes(data))) is not None:
+            quick += 1
+            assert files == list(_any_files(0, bytes(data)))
+    assert quick > 100

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import tarfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +22,13 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
     "json": json.loads,
 }
 _MAX_HEADER_BYTES = 16 << 20
+# The 512 bytes before a file or a pax record. Byte 345 would start a long name's first part.
+_PLAIN_HEADER = re.compile(
+    rb"(?=(?P<name>[ -~]{1,99})\0).{124}(?P<size>[0-7]{11})\0.{12}(?P<sum>[0-7]{6}\0 )"
+    rb"(?P<type>[0x]).{188}\0.{166}",
+    re.DOTALL,
+)
+_PAX_TIMES = re.compile(rb"(\d+ [acm]time=[\d.]+\n)*")
 
 
 class TarFormat(RecordFormat):
@@ -35,7 +43,7 @@ class TarFormat(RecordFormat):
         fields_of: dict[str, frozenset[str]] = {}
         current, fields, end = None, frozenset[str](), 0
         for member, stop in _members(file):
-            if (name := _key_and_field(member)) is None:
+            if member.isdir() or (name := _key_and_field(member.name)) is None:
                 continue
             key, field = name
             if not member.isreg():
@@ -125,12 +133,12 @@ def _damaged(file: DataFile, position: int, cause: str) -> CorruptRecordError:
     )
 
 
-def _key_and_field(member: tarfile.TarInfo) -> tuple[str, str] | None:
-    """None for folders, hidden files, names without a dot, and WebDataset's __metadata__."""
-    folder, slash, base = member.name.rpartition("/")
+def _key_and_field(name: str) -> tuple[str, str] | None:
+    """None for hidden files, names without a dot, and WebDataset's __metadata__."""
+    folder, slash, base = name.rpartition("/")
     stem, dot, field = base.partition(".")
-    top = member.name.partition("/")[0]
-    if member.isdir() or not (stem and dot) or (top.startswith("__") and top.endswith("__")):
+    top = name.partition("/")[0]
+    if not (stem and dot) or (top.startswith("__") and top.endswith("__")):
         return None
     return folder + slash + stem, field.lower()
 
@@ -141,19 +149,38 @@ def _extension(field: str) -> str:
 
 def _sample(row: int, data: bytes) -> dict[str, Any]:
     sample: dict[str, Any] = {}
+    for name, value in _plain_files(data) or _any_files(row, data):
+        if (key_and_field := _key_and_field(name)) is None:
+            continue
+        sample[KEY], field = key_and_field
+        try:
+            sample[field] = _DECODERS.get(_extension(field), bytes)(value)
+        except (ValueError, RecursionError) as error:
+            raise RowError(row, f"{name} cannot be decoded: {error}") from None
+    return sample
+
+
+def _plain_files(data: bytes) -> list[tuple[str, bytes]] | None:
+    """Regular files with short ASCII names, which tarfile takes ten times as long to find."""
+    files, start = [], 0
+    while start < len(data):
+        header = _PLAIN_HEADER.match(data, start)
+        if not header or sum(header[0]) - sum(header["sum"]) + 256 != int(header["sum"][:6], 8):
+            return None
+        start, size = header.end(), int(header["size"], 8)
+        body = data[start : start + size]
+        if header["type"] == b"0":
+            files.append((header["name"].decode(), body))
+        elif not _PAX_TIMES.fullmatch(body):
+            return None
+        start += size + -size % tarfile.BLOCKSIZE
+    return files if start == len(data) else None
+
+
+def _any_files(row: int, data: bytes) -> Iterator[tuple[str, bytes]]:
     with tarfile.open(fileobj=io.BytesIO(data), mode="r:", tarinfo=_Member) as archive:
         for member in archive:
-            if (name := _key_and_field(member)) is None:
-                continue
-            sample[KEY], field = name
-            if member.issparse():
-                value = archive.extractfile(member).read()  # type: ignore[union-attr]
-            else:
-                value = data[member.offset_data : member.offset_data + member.size]
-            try:
-                sample[field] = _DECODERS.get(_extension(field), bytes)(value)
-            except (ValueError, RecursionError) as error:
-                raise RowError(row, f"{member.name} cannot be decoded: {error}") from None
+            if member.isreg():
+                yield member.name, archive.extractfile(member).read()  # type: ignore[union-attr]
         if data[archive.offset : archive.offset + tarfile.BLOCKSIZE].strip(b"\0"):
             raise RowError(row, "a header is damaged. Copy the file again")
-    return sample

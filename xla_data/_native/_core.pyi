@@ -117,6 +117,9 @@ def select_rows(columns: Sequence[Rows], which: _Int64s, rows: _Int64s) -> Selec
 def texts(selection: Selection) -> list[str]:
     """What `select_rows` selected, as UTF-8."""
 
+def transpose(selection: Selection, widths: Sequence[int]) -> list[_Bytes]:
+    """As `gather`, but faster, for what `select_rows` selected if it has just these fields."""
+
 def payload_sizes(selection: Selection) -> _Int64s: ...
 def widen(selection: Selection, width: int, is_signed: bool) -> _Int64s:
     """The payloads end to end, as little-endian integers of `width` bytes."""

@@ -28,7 +28,8 @@ def check_rows(result: Any, count: int, reader: str) -> None:
 def _check(value: Any, count: int, reader: str, path: str) -> None:
     if isinstance(value, Mapping):
         for key, column in value.items():
-            _check(column, count, reader, f"{path}[{key!r}]")
+            if type(column) is not torch.Tensor or column.shape[:1] != (count,):
+                _check(column, count, reader, f"{path}[{key!r}]")
     elif isinstance(value, RaggedRows):
         _check(value.offsets[1:], count, reader, path)
     elif not _is_column(value) or len(value) != count:

@@ -44,6 +44,23 @@ def take(column: Column, blocks: Sequence[Values], which: Integers, rows: Intege
     return column.from_lists(flat, _core.payload_sizes(selection) // flat.itemsize)
 
 
+def has_nulls(array: pa.Array) -> bool:
+    encoded = pa.types.is_dictionary(array.type) or pa.types.is_run_end_encoded(array.type)
+    return bool(array.is_null().true_count if encoded else array.null_count)
+
+
+def numbers_of(array: pa.Array, dtype: np.dtype) -> np.ndarray:
+    """A view where it can be, with any value for a null. pyarrow's `to_numpy` imports pandas."""
+    kind = pa.uint8() if dtype.kind == "b" else pa.from_numpy_dtype(dtype)
+    if pa.types.is_run_end_encoded(array.type):  # Arrow has no cast from this encoding.
+        array = pa.array(array.to_pylist(), array.type.value_type)
+    if array.type != kind:
+        array = array.cast(kind)
+    return np.frombuffer(
+        array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize
+    )
+
+
 def _chunk(column: Column, array: pa.Array) -> tuple[int, Any, int, Any] | None:
     """As `_core.Rows` takes it, unless it has nulls or a type that needs pyarrow to convert it."""
     kind, count = array.type, len(array)
@@ -56,11 +73,11 @@ def _chunk(column: Column, array: pa.Array) -> tuple[int, Any, int, Any] | None:
     fixed = pa.types.is_fixed_size_list(kind)
     if not (column.is_list and (fixed or pa.types.is_list(kind) or pa.types.is_large_list(kind))):
         return None
-    dtype, values = np.dtype(column.dtype), array.values
-    # Arrow packs booleans into bits.
-    if values.null_count or dtype.kind == "b" or values.type != pa.from_numpy_dtype(dtype):
+    dtype = np.dtype(column.dtype)
+    if has_nulls(array.values):
         return None
+    flat = numbers_of(array.values, dtype)
     if fixed:
-        size = kind.list_size * dtype.itemsize
-        return (count, values.to_numpy(), size, None) if size else None
-    return count, values.to_numpy(), dtype.itemsize, array.offsets.to_numpy()
+        return (count, flat, kind.list_size * dtype.itemsize, None) if kind.list_size else None
+    width = 4 if pa.types.is_list(kind) else 8
+    return count, flat, dtype.itemsize, array.buffers()[1][: width * (count + 1)]

@@ -20,7 +20,7 @@ import pyarrow as pa
 
 from xla_data._blocks.format import BlockInfo, DataFile, Format, Integers
 from xla_data._errors import CorruptRecordError
-from xla_data._formats.tables.arrays import Values, take, values_of
+from xla_data._formats.tables.arrays import Values, has_nulls, numbers_of, take, values_of
 from xla_data._formats.tables.columns import Column, Columns, checked_specs, samples_of
 from xla_data._formats.tables.schema import settle_columns
 from xla_data._native import _core
@@ -92,14 +92,11 @@ class ColumnarFormat(Format):
             rows = np.zeros(len(batch), self._row)
             *fields, nulls = (rows[name] for name in self._row.names or ())
             for at, (column, field) in enumerate(zip(self._numbers, fields, strict=True)):
-                kind = pa.from_numpy_dtype(column.dtype)
-                array = _decoded(arrays.get(column.name, pa.nulls(len(batch), kind)), kind)
-                if array.null_count:
-                    null = array.is_null().to_numpy(zero_copy_only=False)
-                    nulls[:, at // 8] |= null.astype(np.uint8) << (at % 8)
-                    field[~null] = array.drop_null().to_numpy(zero_copy_only=False)
-                else:
-                    field[:] = array.to_numpy(zero_copy_only=False)
+                if (array := arrays.get(column.name)) is None:
+                    array = pa.nulls(len(batch))
+                field[:] = numbers_of(array, field.dtype)
+                if has_nulls(array):
+                    nulls[:, at // 8] |= numbers_of(array.is_null(), nulls.dtype) << (at % 8)
             yield rows.view(np.uint8).data
 
     def load(self, info: BlockInfo, data: memoryview) -> _Block:
@@ -116,7 +113,7 @@ class ColumnarFormat(Format):
         if self._numbers:
             selection = _core.select_rows([block.numbers for block in blocks], which, rows)
             fields: list[Any]
-            *fields, nulls, _ = _core.gather(selection, self._widths)
+            *fields, nulls = _core.transpose(selection, self._widths)
             masks: Any = [None] * len(fields)
             if nulls.any():
                 masks = np.unpackbits(nulls.reshape(len(rows), -1), 1, bitorder="little").T != 0
@@ -139,12 +136,6 @@ def _counted(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Record
         yield batch
     if found != rows:
         raise ValueError(f"a block holds {found} rows, but its header promises {rows}")
-
-
-def _decoded(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    if pa.types.is_run_end_encoded(array.type):
-        return pa.array(array.to_pylist(), kind)  # Arrow has no cast from this encoding.
-    return array.cast(kind)
 
 
 def _streamed(batches: Iterable[pa.RecordBatch]) -> Iterator[bytes | memoryview]:

@@ -19,7 +19,7 @@ import pyarrow.json
 from xla_data._blocks.format import DataFile, RecordFormat, RecordIndex, Records
 from xla_data._errors import CorruptRecordError, SchemaError, XlaDataError
 from xla_data._formats.recognise import HEAD_BYTES, is_text, wrong_format
-from xla_data._formats.tables.arrays import take, values_of
+from xla_data._formats.tables.arrays import numbers_of, take, values_of
 from xla_data._formats.tables.columns import (
     Column,
     Columns,
@@ -60,12 +60,14 @@ class JsonlFormat(RecordFormat):
         offsets, gaps, blank = array("q"), [], 0
         kinds: dict[str, dict[str, int]] = {}
         for number, (start, line) in enumerate(_lines(file), 1):
-            if not line.removeprefix(codecs.BOM_UTF8).strip():
+            if line.startswith(codecs.BOM_UTF8):  # Also after files were joined with cat.
+                start, line = start + len(codecs.BOM_UTF8), line[len(codecs.BOM_UTF8) :]
+            if not line or line.isspace():
                 continue
             if number - len(offsets) - 1 != blank:
                 blank = number - len(offsets) - 1
                 gaps.append([len(offsets), blank])
-            offsets.append(start + len(codecs.BOM_UTF8) * line.startswith(codecs.BOM_UTF8))
+            offsets.append(start)
             try:
                 for key, value in _parse(line, file.url, number).items():
                     kinds.setdefault(key, {}).setdefault(kind_of(value), number)
@@ -136,7 +138,8 @@ class JsonlFormat(RecordFormat):
             if column.dtype is None or column.is_list or values.null_count:
                 batch[column.name] = take(column, [values_of(column, values)], 0 * rows, rows)
             else:
-                batch[column.name] = column.from_numbers(values.to_numpy().copy())
+                chunks = [numbers_of(chunk, column.dtype) for chunk in values.chunks]
+                batch[column.name] = column.from_numbers(np.concatenate(chunks))
         return batch
 
 
@@ -172,7 +175,7 @@ def _lines(file: DataFile) -> Iterator[tuple[int, bytes]]:
 
 def _parse(line: bytes, url: str, number: int) -> dict[str, Any]:
     try:
-        value = json.loads(line.decode("utf-8-sig"))
+        value = json.loads(line.decode())
     except UnicodeDecodeError as error:
         raise _bad_line(url, number, f"it is not UTF-8 ({error}). Save the file as UTF-8") from None
     except ValueError as error:

@@ -42,7 +42,8 @@ def _settled(name: str, spec: Spec, schemas: dict[str, pa.Schema]) -> Column:
         if wider != settled:
             settled, source = wider, url
     is_list = pa.types.is_list(settled)
-    return Column(name, spec, _dtype(settled.value_type if is_list else settled), is_list)
+    dtype = _dtype(settled.value_type if is_list else settled)
+    return Column(name, spec, dtype, is_list and dtype is not None)
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:

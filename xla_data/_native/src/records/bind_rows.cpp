@@ -1,5 +1,8 @@
 // Picks rows out of decoded blocks, and turns selected rows into text or token ids.
+#include <nanobind/stl/vector.h>
+
 #include <algorithm>
+#include <numeric>
 
 #include "python.h"
 #include "selection.h"
@@ -77,17 +80,70 @@ Selection select_rows(nb::handle columns, Int64Array which, Int64Array rows) {
   return selection;
 }
 
-// Straight from the blocks' memory: making the strings needs the GIL anyway.
+// The rows of `select_rows`, end to end. Each is a cache miss, so later ones are asked for early.
+Buffer joined(const Selection& selection) {
+  constexpr size_t kAhead = 8, kLine = 64, kMostAhead = 512;
+  if (selection.table || selection.framed) throw nb::value_error("rows must lie bare in memory");
+  const std::vector<Extent>& extents = selection.extents;
+  size_t total = 0;
+  for (const Extent& extent : extents) total += extent.size;
+  Buffer all;
+  all.reserve(total);
+  for (size_t row = 0; row < extents.size(); ++row) {
+    const Extent& next = extents[std::min(row + kAhead, extents.size() - 1)];
+    for (size_t at = 0; at < std::min(next.size, kMostAhead); at += kLine) {
+      __builtin_prefetch(next.memory + next.start + at);
+    }
+    all.append({extents[row].memory + extents[row].start, extents[row].size});
+  }
+  return all;
+}
+
 nb::list texts(const Selection& selection) {
+  const Buffer all = without_gil([&] { return joined(selection); });
+  const auto* start = reinterpret_cast<const char*>(all.data());
   nb::list list;
   for (const Extent& extent : selection.extents) {
-    if (extent.file || selection.framed) throw nb::value_error("the rows must lie bare in memory");
-    const auto* start = reinterpret_cast<const char*>(extent.memory) + extent.start;
     const nb::object text = nb::steal(PyUnicode_DecodeUTF8(start, extent.size, nullptr));
     if (!text) throw nb::python_error();
     list.append(text);
+    start += extent.size;
   }
   return list;
+}
+
+template <size_t kWidth>
+void copy_strided(const uint8_t* in, size_t stride, uint8_t* out, size_t rows, size_t width) {
+  for (size_t row = 0; row < rows; ++row) {
+    std::memcpy(out + row * (kWidth ? kWidth : width), in + row * stride, kWidth ? kWidth : width);
+  }
+}
+
+nb::list transpose(const Selection& selection, const std::vector<uint32_t>& widths) {
+  constexpr size_t kTile = 64;  // rows that stay in the first-level cache
+  const size_t stride = std::accumulate(widths.begin(), widths.end(), size_t{0});
+  for (const Extent& extent : selection.extents) {
+    if (extent.size != stride) throw nb::value_error("a row is not as wide as its fields");
+  }
+  std::vector<Buffer> fields(widths.size());
+  without_gil([&] {
+    const Buffer all = joined(selection);
+    for (size_t at = 0; at < widths.size(); ++at) fields[at].resize(selection.size() * widths[at]);
+    for (size_t first = 0; first < selection.size(); first += kTile) {
+      const uint8_t* in = all.data() + first * stride;
+      for (size_t at = 0; at < widths.size(); in += widths[at++]) {
+        const size_t width = widths[at];
+        const auto copy = width == 8   ? copy_strided<8>
+                          : width == 4 ? copy_strided<4>
+                                       : copy_strided<0>;
+        copy(in, stride, fields[at].data() + first * width,
+             std::min(kTile, selection.size() - first), width);
+      }
+    }
+  });
+  nb::list arrays;
+  for (Buffer& field : fields) arrays.append(to_array<uint8_t>(std::move(field)));
+  return arrays;
 }
 
 nb::object payload_sizes(const Selection& selection) {
@@ -132,6 +188,7 @@ void bind_rows(nb::module_& module) {
   nb::class_<Rows>(module, "Rows").def(nb::init<nb::handle>(), "chunks"_a);
   module.def("select_rows", select_rows, "columns"_a, "which"_a, "rows"_a);
   module.def("texts", texts);
+  module.def("transpose", transpose, "selection"_a, "widths"_a);
   module.def("payload_sizes", payload_sizes);
   module.def("widen", widen, "selection"_a, "width"_a, "is_signed"_a);
 }
