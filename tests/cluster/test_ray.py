@@ -83,6 +83,14 @@ def test_batches_equal_local_ones(cluster, shards):
     assert_same(epochs(stream, batch_size=8, executor="ray"), epochs(stream, batch_size=8))
 
 
+def test_a_filter_is_evaluated_on_the_nodes(cluster, shards):
+    def is_odd_on_a_node(sample):
+        return sample["x"] % 2 and "TEST_NODE" in os.environ
+
+    odd = xd.TFRecordDataset(shards, {"x": xd.Int64()}).filter(is_odd_on_a_node, executor="ray")
+    assert odd.read(range(len(odd)))["x"].tolist() == list(range(1, 40, 2))
+
+
 class Noisy(Rows):
     def sample(self, index):
         return index, torch.rand(2), random.random(), torch.utils.data.get_worker_info().id

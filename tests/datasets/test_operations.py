@@ -18,6 +18,7 @@ from torch.utils.data import ConcatDataset, Subset, default_collate, random_spli
 import xla_data as xd
 from tests.support import gcs
 from tests.support.shards import FEATURES, ids, loaded_ids, record, shards, upload, write
+from xla_data._ops.rng import NO_EPOCH
 
 COUNT = 120
 
@@ -173,10 +174,19 @@ def test_a_state_is_refused_on_another_part(records, other):
         xd.DataLoader(other(records), 4).load_state_dict(state)
 
 
+@pytest.mark.parametrize("name", [*OPERATIONS, "files"])
+def test_batches_that_are_read_together_equal_those_read_apart(records, folder, name):
+    dataset = xd.concat(by_file(folder)) if name == "files" else OPERATIONS[name](records)
+    dataset, batches = xd.as_dataset(dataset), [[5, 50, 1], [7], [58, 0]]
+    together = dataset._batches(list(map(np.array, batches)), NO_EPOCH)
+    assert dataset._reads_many
+    assert [batch["id"].tolist() for batch in together] == [ids(dataset, at) for at in batches]
+
+
 def test_files_with_the_same_features_concatenate_into_one_parse(folder, monkeypatch):
     dataset, wanted = xd.concat(by_file(folder)[::-1]), [119, 0, 45, 70, 39, 40]
     assert dataset.read(wanted)["id"].tolist() == [49, 80, 55, 0, 119, 50]
-    monkeypatch.setattr(xd.TFRecordDataset, "_batch", None)
+    monkeypatch.setattr(xd.TFRecordDataset, "_read", None)
     assert dataset.read(wanted)["id"].tolist() == [49, 80, 55, 0, 119, 50]
 
 

@@ -13,6 +13,7 @@ from torchvision.transforms import functional
 import xla_data as xd
 from benchmarks.photos import photo_jpegs
 from xla_data._ops.dataset import RngKey
+from xla_data._ops.mapped import rows_of
 from xla_data.vision import CenterCrop, RandomResizedCrop
 from xla_data.vision._jpeg import read_header
 
@@ -60,7 +61,7 @@ def test_random_crops_have_torchvisions_pixels(jpegs, size):
 @pytest.mark.parametrize("shape", [(375, 500), (500, 333), (40, 900), (900, 40)])
 def test_crop_statistics_are_torchvisions(shape):
     crop, count = RandomResizedCrop(224), 2000
-    draws = xd.as_dataset([]).map(crop, random=True)._rows(np.arange(count), RngKey()).uniforms(23)
+    draws = rows_of(xd.as_dataset([]), np.arange(count), RngKey()).uniforms(23)
     ours = np.array([crop._box(*shape, uniforms) for uniforms in draws], float)
     torch.manual_seed(0)
     image, params = torch.empty(3, *shape), transforms.RandomResizedCrop.get_params
@@ -109,6 +110,9 @@ def test_a_batch_of_every_kind_has_the_pixels_of_images_cropped_one_by_one(photo
         for rows in ([(data,) for data in images], [(bytearray(data),) for data in images])
     )
     assert torch.equal(batched, singly)
+    crops = xd.as_dataset([(data,) for data in images]).map(crop, random=True)
+    together = crops._batches(np.split(np.arange(32), [3, 20]), RngKey())
+    assert torch.equal(torch.cat([batch[0] for batch in together]), singly)
 
 
 @pytest.mark.filterwarnings("error")

@@ -129,13 +129,17 @@ class Parser:
         """Takes `columns.Column` values."""
     def parse(self, selection: Selection) -> list[Any]:
         """For each column: its values, their count in each row or step, and each row's steps."""
-    def batch(
-        self, selection: Selection, names: list[str], finishers: list[Callable[[Any], Any]]
-    ) -> dict[str, Any]:
-        """Under each name, its finisher's result for what `parse` gives of that column.
+    def batches(
+        self,
+        selection: Selection,
+        sizes: Sequence[int],
+        names: list[str],
+        finishers: list[Callable[[Any], Any]],
+    ) -> list[dict[str, Any]]:
+        """Consecutive batches. Each name holds its finisher's result for what `parse` gives.
 
-        One that has a `dense_shape` comes as a DLPack capsule instead, or if it is `flat` as two:
-        the values and the offsets.
+        A column that has a `dense_shape` comes as a DLPack capsule instead, or if it is `flat` as
+        two: the values and the offsets.
         """
 
 def decode(selection: Selection) -> list[tuple[dict[str, _Values], dict[str, list[_Values]]]]:
@@ -190,9 +194,13 @@ class RandomCrop:
     ) -> tuple[int, int, int, int, bool]:
         """Its top, left, height, width, and whether to mirror it."""
     def render(
-        self, images: tuple[Any, ...], uniforms: NDArray[np.float64], most_pixels: int, out: _Bytes
+        self,
+        images: tuple[Any, ...],
+        uniforms: NDArray[np.float64],
+        most_pixels: int,
+        outs: Sequence[_Bytes],
     ) -> list[int]:
-        """Crops the plain JPEGs among `images` into `out`, and returns the other rows."""
+        """Crops the plain JPEGs among `images` into the rows of `outs`, and returns the others."""
 
 def decode_jpeg_part(
     file: Buffer, top: int, left: int, bottom: int, right: int

@@ -2,16 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from xla_data._fingerprint.digest import fingerprint
 from xla_data._ops.collate import collate
-from xla_data._ops.contract import BaseDataset
+from xla_data._ops.contract import BaseDataset, ReadBatches
 from xla_data._ops.dataset import Dataset
 from xla_data._ops.index_maps import IndexMap
+from xla_data._ops.indices import map_batches
 from xla_data._ops.merge import UnlikeError, merged, scattered
 from xla_data._ops.rng import NO_EPOCH, RngKey
 from xla_data._ops.selected import Selected
@@ -76,7 +77,7 @@ class ConcatenatedDataset(Dataset):
         if self._read_joint is not None:
             # After a failure the parts read for themselves, and so name the file and record.
             with contextlib.suppress(Exception):
-                return self._read_joint(self._joint_indices(indices))
+                return self._read_joint([self._joint_indices(indices)])[0]
         parts = [
             (rows, self._parts[number]._batch(inner, _key_of(number, rng_key)))
             for number, rows, inner in self._by_part(indices)
@@ -86,15 +87,25 @@ class ConcatenatedDataset(Dataset):
         except UnlikeError:
             return collate(self._samples(indices, rng_key))
 
+    def _batches(self, batches: Sequence[Indices], rng_key: RngKey) -> list[Any]:
+        if self._read_joint is not None:
+            with contextlib.suppress(Exception):  # Some rows may have yet to be fetched.
+                return self._read_joint(map_batches(self._joint_indices, batches))
+        return super()._batches(batches, rng_key)
+
+    @property
+    def _reads_many(self) -> bool:
+        return self._read_joint is not None and self._roots[0]._reads_many
+
     @functools.cached_property
-    def _read_joint(self) -> Callable[[Indices], Any] | None:
+    def _read_joint(self) -> ReadBatches | None:
         """One read for a batch. Merging those of the parts costs as much again for many columns."""
         if self._is_random or self._runs_python:
             return None
         first, *others = self._roots
         if others:
             return first._joint_reader(others)
-        return functools.partial(first._batch, rng_key=NO_EPOCH)
+        return functools.partial(first._batches, rng_key=NO_EPOCH)
 
     def _by_part(self, indices: Indices) -> Iterator[tuple[int, Indices, Indices]]:
         """Each part that has some of the samples, their rows, and its own indices of them."""

@@ -21,6 +21,8 @@ from xla_data._order.choice import choose_order
 from xla_data._order.layout import BlockLayout
 from xla_data._order.order import Indices, Order, OrderRequest
 
+ReadBatches = Callable[[Sequence[Indices]], list[Any]]
+
 
 class BaseDataset(ABC):
     """Random access to samples, a batch at a time. `Dataset` adds the methods that users call."""
@@ -36,10 +38,19 @@ class BaseDataset(ABC):
         """The same samples, collated. Datasets override this to skip the per-sample objects."""
         return collate(self._samples(indices, rng_key))
 
-    def _joint_reader(self, others: Sequence["BaseDataset"]) -> Callable[[Indices], Any] | None:
-        """Reads batches of this dataset and `others` as one, where that beats merging theirs.
+    def _batches(self, batches: Sequence[Indices], rng_key: RngKey) -> list[Any]:
+        """`_batch` of each. An override need not explain its errors: `_batch` does that."""
+        return [self._batch(indices, rng_key) for indices in batches]
 
-        Its indices count through them all. It need not pickle, nor explain its errors.
+    @property
+    def _reads_many(self) -> bool:
+        """Whether `_batches` releases the GIL less often than reading them one by one would."""
+        return False
+
+    def _joint_reader(self, others: Sequence["BaseDataset"]) -> ReadBatches | None:
+        """`_batches` of this dataset and `others` as one, where that beats merging theirs.
+
+        Its indices count through them all. It need not pickle.
         """
         return None
 

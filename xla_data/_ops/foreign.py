@@ -144,6 +144,13 @@ class TorchOperation(_Adapter):
     def _batch(self, indices: Indices, rng_key: RngKey) -> Any:
         return self._operation._batch(indices, rng_key)
 
+    def _batches(self, batches: Sequence[Indices], rng_key: RngKey) -> list[Any]:
+        return self._operation._batches(batches, rng_key)
+
+    @property
+    def _reads_many(self) -> bool:
+        return self._operation._reads_many
+
 
 class ForeignDataset(_Adapter):
     def __init__(self, wrapped: Any) -> None:

@@ -1,6 +1,7 @@
-"""Checks the indices that come from users and samplers."""
+"""Checks the indices that come from users and samplers, and joins those of several batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -19,3 +20,18 @@ def checked_indices(indices: Sequence[int] | Indices, length: int) -> Indices:
     array = array.astype(np.int64)
     array[array < 0] += length
     return array
+
+
+def end_to_end(batches: Sequence[Indices]) -> Indices:
+    if len(batches) == 1:
+        return batches[0]
+    # `np.concatenate` would release the GIL for each, and may wait 5 ms to get it back.
+    return np.frombuffer(bytearray().join([batch.tobytes() for batch in batches]), np.int64)
+
+
+def map_batches(fn: Callable[[Indices], Indices], batches: Sequence[Indices]) -> list[Indices]:
+    """`fn` of each batch, from one call."""
+    mapped = fn(end_to_end(batches))
+    return [
+        mapped[start:stop] for start, stop in pairwise(accumulate(map(len, batches), initial=0))
+    ]

@@ -7,6 +7,7 @@ from xla_data._fingerprint.digest import fingerprint
 from xla_data._fingerprint.keys import code_fingerprint
 from xla_data._ops.contract import BaseDataset
 from xla_data._ops.error_context import name_sample
+from xla_data._ops.indices import end_to_end
 from xla_data._ops.rng import RngKey
 from xla_data._ops.transform import Rows, Transform
 from xla_data._order.order import Indices
@@ -62,6 +63,16 @@ class Mapped(BaseDataset):
 
     def _batch(self, indices: Indices, rng_key: RngKey) -> Any:
         return self._transform.batch(rows_of(self._source, indices, rng_key))
+
+    def _batches(self, batches: Sequence[Indices], rng_key: RngKey) -> list[Any]:
+        if (native := self._transform.native) is None:
+            return super()._batches(batches, rng_key)
+        rows, sizes = rows_of(self._source, end_to_end(batches), rng_key), list(map(len, batches))
+        return native._map_batches(rows, self._source._batches(batches, rng_key), sizes)
+
+    @property
+    def _reads_many(self) -> bool:
+        return self._transform.native is not None and self._source._reads_many
 
     def _fingerprint(self) -> str:
         transform = self._transform

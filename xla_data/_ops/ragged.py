@@ -22,6 +22,10 @@ class RaggedRows:
     def __repr__(self) -> str:
         return f"RaggedRows(values={self.values}, offsets={self.offsets}, pad_to={self.pad_to})"
 
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.offsets.nbytes
+
     def unbind(self) -> list[torch.Tensor]:
         """A view of each row."""
         return [self.values[start:stop] for start, stop in pairwise(self.offsets.tolist())]

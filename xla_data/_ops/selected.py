@@ -8,6 +8,7 @@ import numpy as np
 from xla_data._fingerprint.digest import fingerprint
 from xla_data._ops.contract import BaseDataset
 from xla_data._ops.index_maps import IndexMap
+from xla_data._ops.indices import map_batches
 from xla_data._ops.rng import RngKey
 from xla_data._order.layout import BlockLayout
 from xla_data._order.order import Indices
@@ -45,6 +46,13 @@ class Selected(BaseDataset):
 
     def _batch(self, indices: Indices, rng_key: RngKey) -> Any:
         return self._source._batch(self._index_map(indices), rng_key)
+
+    def _batches(self, batches: Sequence[Indices], rng_key: RngKey) -> list[Any]:
+        return self._source._batches(map_batches(self._index_map, batches), rng_key)
+
+    @property
+    def _reads_many(self) -> bool:
+        return self._source._reads_many
 
     def _identity(self) -> dict[str, Any]:
         source = self._source._identity()

@@ -68,8 +68,8 @@ class NativeTransform(ABC):
     def _map_samples(self, rows: Rows) -> list[Any]: ...
 
     @abstractmethod
-    def _map_batch(self, rows: Rows) -> Any:
-        """What collating `_map_samples` would give."""
+    def _map_batches(self, rows: Rows, batches: list[Any], sizes: list[int]) -> list[Any]:
+        """What collating `_map_samples` would give, for the batches that `rows` consists of."""
 
 
 class Transform:
@@ -111,7 +111,7 @@ class Transform:
 
     def batch(self, rows: Rows) -> Any:
         if self.native is not None:
-            return self.native._map_batch(rows)
+            return self.native._map_batches(rows, [rows.batch()], [len(rows.keys)])[0]
         if not self.batched:
             return collate(self.samples(rows))
         batch = rows.batch()

@@ -56,43 +56,48 @@ class _Crop(NativeTransform):
 
     def _map_samples(self, rows: Rows) -> list[Any]:
         samples = rows.samples()
-        crops = self._render_rows([self._image(sample) for sample in samples], rows)
         # Each has a storage of its own: saving or sharing a view would carry the whole batch.
+        crops = self._render_rows(list(map(self._image, samples)), rows, [1] * len(samples))
         return [
-            self._replaced(sample, torch.from_numpy(crop.copy()))
+            self._replaced(sample, torch.from_numpy(crop[0]))
             for sample, crop in zip(samples, crops, strict=True)
         ]
 
-    def _map_batch(self, rows: Rows) -> Any:
-        batch = rows.batch()
-        images = self._image(batch)
-        if isinstance(images, Mapping):  # Hugging Face's image structs, collated.
-            fields = zip(*images.values(), strict=True)
-            images = [dict(zip(images, row, strict=True)) for row in fields]
-        return self._replaced(batch, torch.from_numpy(self._render_rows(images, rows)))
+    def _map_batches(self, rows: Rows, batches: list[Any], sizes: list[int]) -> list[Any]:
+        images = [image for batch in batches for image in _rows_of(self._image(batch))]
+        crops = map(torch.from_numpy, self._render_rows(images, rows, sizes))
+        return list(map(self._replaced, batches, crops))
 
-    def _render_rows(self, images: Sequence[Any], rows: Rows) -> np.ndarray:
-        shape = (len(rows.keys), 3, *self._size)
-        out = _core.empty(math.prod(shape)).reshape(shape)
+    def _render_rows(self, images: list[Any], rows: Rows, sizes: list[int]) -> list[np.ndarray]:
+        """An array of crops for each of `sizes`, which add up to the number of images."""
+        shapes = [(size, 3, *self._size) for size in sizes]
+        # The pool rounds sizes up, which would waste memory in samples that a user keeps.
+        outs = [
+            np.empty(shape, np.uint8)
+            if shape[0] == 1
+            else _core.empty(math.prod(shape)).reshape(shape)
+            for shape in shapes
+        ]
         with stage("transform"):
-            uniforms = rows.uniforms(_UNIFORMS) if self._needs_rng else np.empty((len(out), 0))
-            remaining = self._render_natively(images, uniforms, out)
+            uniforms = rows.uniforms(_UNIFORMS) if self._needs_rng else np.empty((len(images), 0))
+            remaining = self._render_natively(images, uniforms, outs)
+            planes = [crop for out in outs for crop in out] if remaining else []
             # All the Python comes first: between two decodes it would run from cold caches.
             jobs: deque[tuple[Picture, Box]] = deque()
             try:
                 for row in remaining:
                     jobs.append(self._plan(images[row], uniforms[row].tolist()))
                 for row in remaining:
-                    render(*jobs.popleft(), out[row])  # Pillow's pictures keep their pixels.
+                    render(*jobs.popleft(), planes[row])  # Pillow's pictures keep their pixels.
             except (BadImageError, NotAnImageError) as problem:
                 raise self._explained(problem, rows.name(row)) from problem.__cause__
-        return out
+        return outs
 
     def _render_natively(
-        self, images: Sequence[Any], uniforms: np.ndarray, out: np.ndarray
+        self, images: list[Any], uniforms: np.ndarray, outs: list[np.ndarray]
     ) -> Sequence[int]:
         """Does what it can in one call of the core, and returns the remaining rows."""
-        return range(len(out))
+        return range(len(images))
 
     def _plan(self, image: Any, uniforms: list[float]) -> tuple[Picture, Box]:
         picture = open_picture(image, self._decodes_quickly)
@@ -159,11 +164,9 @@ class RandomResizedCrop(_Crop):
         return Box(*self._native().box(height, width, uniforms))
 
     def _render_natively(
-        self, images: Sequence[Any], uniforms: np.ndarray, out: np.ndarray
+        self, images: list[Any], uniforms: np.ndarray, outs: list[np.ndarray]
     ) -> Sequence[int]:
-        if not isinstance(images, list | tuple) or len(images) != len(out):
-            return range(len(out))
-        return self._native().render(tuple(images), uniforms, most_pixels(), out)
+        return self._native().render(tuple(images), uniforms, most_pixels(), outs)
 
     def _native(self) -> _core.RandomCrop:
         return _core.RandomCrop(self._scale, self._ratio, bool(self._flip))
@@ -193,6 +196,12 @@ class CenterCrop(_Crop):
         top, box_height = _middle(height, zoom, rows)
         left, box_width = _middle(width, zoom, columns)
         return Box(top, left, box_height, box_width)
+
+
+def _rows_of(column: Any) -> Any:
+    if isinstance(column, Mapping):  # Hugging Face's image structs, collated.
+        return [dict(zip(column, row, strict=True)) for row in zip(*column.values(), strict=True)]
+    return column
 
 
 def _middle(side: int, zoom: float, kept: int) -> tuple[float, float]:

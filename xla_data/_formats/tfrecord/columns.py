@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.dlpack import from_dlpack
 
 from xla_data._errors import UsageError
 from xla_data._formats.tfrecord.features import Bytes, Feature, Float, Int64, Ragged, Sequence
 from xla_data._native import _core
 from xla_data._ops.ragged import RaggedRows, one_row
+
+# The public function adds checks in Python, which hold the GIL for each column of each batch.
+from_dlpack = torch._C._from_dlpack
 
 _SPELLED = {"int": Int64((None,)), "float": Float((None,)), "byte": Bytes()}
 

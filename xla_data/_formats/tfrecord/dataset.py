@@ -18,6 +18,8 @@ from xla_data._formats.tfrecord.inference import feature_names
 from xla_data._formats.tfrecord.parser import Parser
 from xla_data._native import _core
 from xla_data._ops.collate import collate
+from xla_data._ops.contract import ReadBatches
+from xla_data._ops.indices import end_to_end
 from xla_data._ops.rng import RngKey
 from xla_data._order.order import Indices
 from xla_data._order.permutation import derive_seed
@@ -115,7 +117,17 @@ class TFRecordDataset(FileDataset):
             return self._read(indices, self._parser.batch)
         return collate(self._samples(indices, rng_key))
 
-    def _joint_reader(self, others: Sequence[Any]) -> Callable[[Indices], Any] | None:
+    def _batches(self, batches: Sequence[Indices], rng_key: RngKey) -> list[Any]:
+        if not self._reads_many:
+            return super()._batches(batches, rng_key)
+        parse = functools.partial(self._parser.batches, list(map(len, batches)))
+        return self._read(end_to_end(batches), parse)
+
+    @property
+    def _reads_many(self) -> bool:
+        return self._parser.stacks
+
+    def _joint_reader(self, others: Sequence[Any]) -> ReadBatches | None:
         parser = self._parser
         if not parser.stacks or not all(
             isinstance(other, TFRecordDataset) and other._parser.features == parser.features
@@ -126,11 +138,13 @@ class TFRecordDataset(FileDataset):
         size = sum(len(each) * each._row_bytes for each in everything)
         row_bytes = size / max(sum(map(len, everything)), 1)
 
-        def read(indices: Indices) -> Any:
+        def read(batches: Sequence[Indices]) -> list[Any]:
+            indices, sizes = end_to_end(batches), list(map(len, batches))
             with stage("read"):
-                batch = self._reader.read_joined(readers, indices, parser.batch)
+                parse = functools.partial(parser.batches, sizes)
+                result = self._reader.read_joined(readers, indices, parse)
             count("bytes_read", round(len(indices) * row_bytes))
-            return batch
+            return result
 
         return read
 

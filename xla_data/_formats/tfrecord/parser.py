@@ -1,14 +1,14 @@
 """Turns selected records into a batch or into samples, with one call of the core."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from xla_data._errors import UsageError, nearest_name
-from xla_data._formats.tfrecord.columns import Column
+from xla_data._formats.tfrecord.columns import Column, from_dlpack
 from xla_data._formats.tfrecord.features import Features
 from xla_data._native import _core
 
@@ -41,9 +41,8 @@ class Parser:
         self._names_checked = not self._columns
         self._native = _core.Parser(self._columns)
         self._names = [column.name for column in self._columns]
-        # The public `from_dlpack` adds checks that take half as long again, under the GIL.
         self._finishers = [
-            column.batch if column.dense_shape is None or column.flat else torch._C._from_dlpack
+            column.batch if column.dense_shape is None or column.flat else from_dlpack
             for column in self._columns
         ]
 
@@ -65,9 +64,13 @@ class Parser:
         return hashlib.sha256(repr(self.features).encode()).hexdigest()
 
     def batch(self, selection: _core.Selection) -> dict[str, Any]:
+        return self.batches([len(selection)], selection)[0]
+
+    def batches(self, sizes: Sequence[int], selection: _core.Selection) -> list[dict[str, Any]]:
+        """Consecutive batches, in one release of the GIL."""
         if not self._names_checked:
             self.check_names(selection)
-        return self._native.batch(selection, self._names, self._finishers)
+        return self._native.batches(selection, sizes, self._names, self._finishers)
 
     def samples(self, selection: _core.Selection) -> list[dict[str, Any]]:
         if self.features is None:

@@ -43,9 +43,16 @@ nb::tuple random_box(const RandomCrop& crop, size_t height, size_t width,
 }
 
 std::vector<size_t> render_all(const RandomCrop& crop, nb::tuple images, const Draws& draws,
-                               size_t most_pixels, const Crops& out) {
-  if (images.size() != draws.shape(0) || images.size() != out.shape(0)) {
-    throw nb::value_error("images, uniforms and out differ in length");
+                               size_t most_pixels, const std::vector<Crops>& outs) {
+  std::vector<std::pair<uint8_t*, Size>> places;
+  for (const Crops& out : outs) {
+    const Size size{out.shape(2), out.shape(3)};
+    for (size_t row = 0; row < out.shape(0); ++row) {
+      places.emplace_back(out.data() + row * 3 * size.height * size.width, size);
+    }
+  }
+  if (images.size() != draws.shape(0) || images.size() != places.size()) {
+    throw nb::value_error("images, uniforms and outs differ in length");
   }
   std::vector<Span> files;  // neither the tuple nor a bytes object can change
   for (nb::handle image : images) {
@@ -53,10 +60,9 @@ std::vector<size_t> render_all(const RandomCrop& crop, nb::tuple images, const D
   }
   return without_gil([&] {
     std::vector<size_t> declined;
-    const Size size{out.shape(2), out.shape(3)};
     for (size_t row = 0; row < files.size(); ++row) {
       const Uniforms uniforms(draws.data() + row * Uniforms::extent, Uniforms::extent);
-      uint8_t* const planes = out.data() + row * 3 * size.height * size.width;
+      const auto [planes, size] = places[row];
       if (!crop.render(files[row], uniforms, most_pixels, planes, size)) declined.push_back(row);
     }
     return declined;
@@ -70,7 +76,7 @@ void bind_images(nb::module_& module) {
   nb::class_<RandomCrop>(module, "RandomCrop")
       .def(nb::init<std::array<double, 2>, std::array<double, 2>, bool>())
       .def("box", random_box)
-      .def("render", render_all, "images"_a, "uniforms"_a, "most_pixels"_a, "out"_a.noconvert());
+      .def("render", render_all, "images"_a, "uniforms"_a, "most_pixels"_a, "outs"_a.noconvert());
   module.def("decode_jpeg_part", decode_part, "file"_a, "top"_a, "left"_a, "bottom"_a, "right"_a);
   module.def("resize", resize_arrays, "pixels"_a, "top"_a, "left"_a, "height"_a, "width"_a,
              "flip"_a, "out"_a.noconvert());

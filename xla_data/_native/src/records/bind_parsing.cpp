@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <numeric>
+
 #include "bytes_list.h"
 #include "dlpack.h"
 #include "parser.h"
@@ -72,27 +74,33 @@ Tensors to_tensors(const Column& column, ColumnValues& out, size_t rows) {
   return tensors;
 }
 
-nb::dict batch(const Parser& parser, const Selection& selection, nb::list names,
-               nb::list finishers) {
+nb::list batches(const Parser& parser, const Selection& selection, const std::vector<size_t>& sizes,
+                 nb::list names, nb::list finishers) {
   const std::vector<Column>& columns = parser.columns();
-  if (names.size() != columns.size() || finishers.size() != columns.size()) {
-    throw nb::value_error("each column needs a name and a finisher");
+  if (std::reduce(sizes.begin(), sizes.end()) != selection.size()) {
+    throw nb::value_error("the sizes must add up to the selection's");
   }
-  std::vector<ColumnValues> parsed;
+  std::vector<std::vector<ColumnValues>> parsed;
   std::vector<Tensors> tensors;
   without_gil([&] {
-    parsed = parser.parse(selection);
-    tensors.reserve(columns.size());
-    for (size_t i = 0; i < columns.size(); ++i) {
-      tensors.push_back(to_tensors(columns[i], parsed[i], selection.size()));
+    parsed = parser.parse(selection, sizes);
+    for (size_t number = 0; number < sizes.size(); ++number) {
+      for (size_t i = 0; i < columns.size(); ++i) {
+        tensors.push_back(to_tensors(columns[i], parsed[number][i], sizes[number]));
+      }
     }
   });
-  nb::dict result;
-  for (size_t i = 0; i < columns.size(); ++i) {
-    auto& [values, offsets] = tensors[i];
-    nb::object made = values ? Exported::capsule(std::move(values)) : to_arrays(columns[i], parsed[i]);
-    if (offsets) made = nb::make_tuple(made, Exported::capsule(std::move(offsets)));
-    result[names[i]] = finishers[i](made);
+  nb::list result;
+  for (size_t number = 0; number < sizes.size(); ++number) {
+    nb::dict batch;
+    for (size_t i = 0; i < columns.size(); ++i) {
+      auto& [values, offsets] = tensors[number * columns.size() + i];
+      nb::object made =
+          values ? Exported::capsule(std::move(values)) : to_arrays(columns[i], parsed[number][i]);
+      if (offsets) made = nb::make_tuple(made, Exported::capsule(std::move(offsets)));
+      batch[names[i]] = finishers[i](made);
+    }
+    result.append(batch);
   }
   return result;
 }
@@ -155,7 +163,7 @@ void bind_parsing(nb::module_& module) {
              new (self) Parser(std::move(columns));
            })
       .def("parse", parse)
-      .def("batch", batch);
+      .def("batches", batches);
   module.def("decode", decode_all);
   module.def("survey", survey_all);
 }

@@ -1,6 +1,7 @@
 #include "parser.h"
 
 #include <algorithm>
+#include <array>
 
 #include "shortcut.h"
 
@@ -161,19 +162,31 @@ Parser::Parser(std::vector<Column> columns)
       scalars_(columns_) {}
 
 std::vector<ColumnValues> Parser::parse(const Selection& selection) const {
-  Batch batch(columns_, selection.size());
+  return std::move(parse(selection, std::array{selection.size()})[0]);
+}
+
+std::vector<std::vector<ColumnValues>> Parser::parse(const Selection& selection,
+                                                     std::span<const size_t> sizes) const {
+  std::vector<Batch> batches;
+  batches.reserve(sizes.size());
+  for (size_t size : sizes) batches.emplace_back(columns_, size);
+  size_t number = 0, row = 0;
   RecordReader reader(selection);
-  reader.each_row([&](size_t row) {
-    const Span record = reader.payload(row);
+  reader.each_row([&](size_t place) {
+    for (; row == sizes[number]; row = 0) ++number;
+    Batch& batch = batches[number];
+    const Span record = reader.payload(place);
     bool has_lists = false;
     each_map(record, [&](Span map, bool is_list) {
       has_lists |= is_list;
       const NameTable& names = is_list ? feature_lists_ : features_;
       if (!names.empty()) batch.read_map(map, names, is_list ? nullptr : &scalars_, row);
     });
-    batch.finish_row(record, has_lists, row);
+    batch.finish_row(record, has_lists, row++);
   });
-  return batch.finish();
+  std::vector<std::vector<ColumnValues>> parsed;
+  for (Batch& batch : batches) parsed.push_back(batch.finish());
+  return parsed;
 }
 
 }  // namespace xd

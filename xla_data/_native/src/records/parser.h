@@ -17,6 +17,9 @@ class Parser {
 
   const std::vector<Column>& columns() const { return columns_; }
   std::vector<ColumnValues> parse(const Selection& selection) const;
+  // As consecutive batches, whose `sizes` add up to the selection's.
+  std::vector<std::vector<ColumnValues>> parse(const Selection& selection,
+                                               std::span<const size_t> sizes) const;
 
  private:
   std::vector<Column> columns_;
