@@ -88,6 +88,7 @@ def test_any_values_are_those_of_json(tmp_path_factory, some, meta):
     [
         (b'{"a": 1}\n\n{"a": \n{"a": 3}\n', "line 3: it is not valid JSON"),
         (b'{"a": 1}{"a": 2}\n', "line 1: it is not valid JSON"),
+        (b'{"a": 1}\r{"a": 2}\r', "line 1.*carriage returns"),
         (b'{"a": 1}\n[1]\n', "line 2.*one JSON object"),
         (b'[\n{"a": 1},\n{"a": 2}\n]', "JSON array.*jq"),
         (b'{\n  "a": 1\n}\n', "line 1.*one whole object"),
@@ -97,7 +98,7 @@ def test_any_values_are_those_of_json(tmp_path_factory, some, meta):
         (b'{"a": 1}\n\n{"b": "x"}\n', "line 3.*'a' is null or missing"),
         (b'{"a": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "line 1.*limit of 200"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_input_is_refused_with_its_line(data, message, save):
     with pytest.raises(xd.XlaDataError, match=f"(?=.*bad.jsonl).*{message}"):

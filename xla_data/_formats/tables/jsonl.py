@@ -179,6 +179,9 @@ def _parse(line: bytes, url: str, number: int) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise _bad_line(url, number, f"it is not UTF-8 ({error}). Save the file as UTF-8") from None
     except ValueError as error:
+        if b"}\r{" in line:
+            cause = "the lines end in carriage returns alone. Save the file with LF or CRLF"
+            raise _bad_line(url, number, cause) from None
         what = f"{error.msg}, at column {error.colno}" if hasattr(error, "colno") else error  # type: ignore[attr-defined]
         raise _bad_line(
             url,
