@@ -34,7 +34,9 @@ _CHUNK = 16
 def adopt(storage: Storage, old: Opened, source: Source, found: Survey, wanted: Manifest) -> bool:
     """Whether `old` holds the samples of this source."""
     facts = old.manifest
-    if facts.key_version != 1 or (facts.length, facts.version) != (wanted.length, wanted.version):
+    # A source that needs a version now had none then.
+    versions = (wanted.version, None) if found.unknown else (wanted.version,)
+    if facts.key_version != 1 or facts.length != wanted.length or facts.version not in versions:
         return False
     # A folder that is read-only, or torch_xla's, is left as it is.
     name = hashlib.sha256(f"{old.folder} {facts.id} {old.created}".encode()).hexdigest()[:32]

@@ -20,8 +20,10 @@ from xla_data._cache.source import Source
 from xla_data._cache.store import Damage, Found
 from xla_data._cache.torch_xla_store import TorchXlaStore
 from xla_data._cache.warn_once import WarnOnce
+from xla_data._cache.watch import SourceWatch
 from xla_data._errors import CorruptRecordError, NotFoundError, StorageError, UsageError
 from xla_data._fingerprint.digest import fingerprint
+from xla_data._fingerprint.keys import survey
 from xla_data._native import _core
 from xla_data._ops.dataset import Dataset
 from xla_data._ops.error_context import describe
@@ -78,10 +80,12 @@ class CachedDataset(Dataset):
         layout = self._source.dataset._layout() if self._source and not is_local(url) else None
         place = CachePath(url, self._storage, cache, layout)
         if self._source is None:
-            opened = open_alone(place, version)
+            opened, self._watch = open_alone(place, version), SourceWatch()
         else:
             options = Options(version, bool(compress), spot_check, freeze)
-            opened = open_for(place, self._source, options)
+            found = survey(self._source.dataset._fingerprint, self._storage)
+            opened = open_for(place, self._source, found, options)
+            self._watch = SourceWatch(self._source.dataset, found.code_digest)
         self._folder, self._manifest, self._store = opened.folder, opened.manifest, opened.store
         self._created_at = opened.created if isinstance(opened.store, TorchXlaStore) else None
         self._rules = opened.manifest.collate
@@ -89,7 +93,7 @@ class CachedDataset(Dataset):
         self._last_layout: Layout | None = None
         """Of the last batch, if one gather could have made it: the guess for the next."""
         self._writable = True
-        self._created = opened.unwritable is None
+        self._has_manifest = opened.unwritable is None
         self._write_warning, self._damage_warning = WarnOnce(), WarnOnce()
         if opened.unwritable is not None:
             self._stop_writing(opened.unwritable)
@@ -112,12 +116,14 @@ class CachedDataset(Dataset):
             executor: "auto" takes processes for Python code and threads for native code.
             num_workers: By default one for each core, or for each CPU of the Ray cluster.
         """
-        if not self._created:  # The disk was full or absent when the cache was opened.
+        self._watch.check()
+        if not self._has_manifest:  # The disk was full or absent when the cache was opened.
             manifest.write(self._storage, self._folder, self._manifest)
-            self._created = self._writable = True
+            self._has_manifest = self._writable = True
         warmup.run(self._folder, self._store, self._source, self._compress, executor, num_workers)
 
     def _samples(self, indices: Indices, rng_key: RngKey) -> list[Any]:
+        self._watch.check()
         with stage("read"):
             return list(map(decode, self._payloads(indices, self._store.read_each(indices))))
 
@@ -273,6 +279,7 @@ class CachedDataset(Dataset):
         )
 
     def _lookahead(self, upcoming: Upcoming) -> Lookahead | None:
+        self._watch.check()
         source = self._source
         if source is None or isinstance(self._store, TorchXlaStore) or self._store.stored().all():
             self._flush()  # What a killed run left on this host.

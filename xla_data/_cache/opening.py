@@ -20,7 +20,7 @@ from xla_data._errors import (
     UsageError,
     XlaDataWarning,
 )
-from xla_data._fingerprint.keys import Survey, survey
+from xla_data._fingerprint.keys import Survey
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,12 @@ def open_alone(place: CachePath, version: str | None) -> Opened:
     return opened
 
 
-def open_for(place: CachePath, source: Source, options: Options) -> Opened:
+def open_for(place: CachePath, source: Source, found: Survey, options: Options) -> Opened:
     """The cache under this source's key, an older one that agrees with it, or a new one."""
     if os.path.isfile(place.path):
         raise UsageError(f"{place.path} is a file. Give CachedDataset the path of a folder.")
     dataset = source.dataset
-    found = survey(dataset._fingerprint, place.storage)
-    if found.unknown and options.version is None:
-        raise _needs_version(source, found.unknown[0])
+    _require_version(source, found, options)
     wanted = Manifest(
         len(dataset),
         options.version,
@@ -80,18 +78,17 @@ def open_for(place: CachePath, source: Source, options: Options) -> Opened:
         key_version=KEY_VERSION,
     )
     opened = _under_key(place, wanted)
-    random = dataset._is_random or found.random or (opened.manifest.random if opened else None)
-    if random is None and (options.spot_check or found.may_draw):
-        random = checks.is_random(source, found)
+    random = _is_random(source, found, opened, options.spot_check)
     if random and not options.freeze:
         raise UsageError(
-            f"{dataset!r} is random, and a cache would freeze it: every epoch would see the same "
-            "augmentation. Cache the steps before the random one, and add that with "
-            "cached.map(augment, random=True). To keep one draw of each sample, pass freeze=True."
+            f"{dataset!r} is random or changes with the epoch, and a cache would freeze it: every "
+            "epoch would see the same augmentation. Cache the steps before the random one, and add "
+            "that with cached.map(augment, random=True). To keep one draw of each sample, pass "
+            "freeze=True."
         )
     if opened is None:
-        if options.version is None:
-            _refuse_unseen_files(source, found)
+        found = replace(found, unknown=found.unknown or _files_in_records(source, found))
+        _require_version(source, found, options)
         wanted = replace(wanted, random=random)
         opened = _adopted(place, source, found, wanted) or _create(place, source, wanted)
     if options.spot_check and not options.freeze:
@@ -101,20 +98,30 @@ def open_for(place: CachePath, source: Source, options: Options) -> Opened:
     return replace(opened, manifest=facts)
 
 
-def _needs_version(source: Source, unknown: str) -> UsageError:
-    return UsageError(
-        f"{source.dataset!r} reads from {unknown}, so the cache cannot tell when its samples "
-        'change. Pass version=, such as version="1", and change it whenever the data does.'
-    )
+def _is_random(source: Source, found: Survey, opened: Opened | None, probe: bool) -> bool | None:
+    """None if that was not looked into."""
+    if source.dataset._is_random or found.random or source.follows_epochs():
+        return True
+    if opened is not None and opened.manifest.random is not None:
+        return opened.manifest.random
+    return checks.is_random(source, found) if probe or found.may_draw else None
 
 
-def _refuse_unseen_files(source: Source, found: Survey) -> None:
+def _require_version(source: Source, found: Survey, options: Options) -> None:
+    if found.unknown and options.version is None:
+        raise UsageError(
+            f"{source.dataset!r} reads from {found.unknown[0]}, so the cache cannot tell when its "
+            'samples change. Pass version=, such as version="1", and change it with the data.'
+        )
+
+
+def _files_in_records(source: Source, found: Survey) -> list[str]:
     """Finding every path that is stored in records would take a pass over all of them."""
-    for key, path in source.paths_in_records() if found.opens_files else ():
-        if key in found.constants and os.path.abspath(path) not in map(
-            os.path.abspath, found.files
-        ):
-            raise _needs_version(source, f"the files that its records name in {key!r}")
+    return [
+        f"the files that its records name in {key!r}"
+        for key, path in (source.paths_in_records() if found.opens_files else ())
+        if key in found.constants and os.path.abspath(path) not in map(os.path.abspath, found.files)
+    ]
 
 
 def _under_key(place: CachePath, wanted: Manifest) -> Opened | None:

@@ -9,6 +9,7 @@ import numpy as np
 from xla_data._cache.codec.encode import encode
 from xla_data._cache.codec.stack import Rules
 from xla_data._ops.contract import BaseDataset
+from xla_data._ops.dataset import Dataset
 from xla_data._ops.foreign import as_dataset
 from xla_data._ops.rng import NO_EPOCH
 from xla_data._order.order import Indices
@@ -34,6 +35,11 @@ class Source:
         batch = self.dataset._batch(_FIRST, NO_EPOCH)
         columns = batch.items() if isinstance(batch, dict) else ()
         return [key for key, rows in columns if isinstance(key, str) and isinstance(rows, list)]
+
+    def follows_epochs(self) -> bool:
+        """Whether one of the user's datasets has a `set_epoch` of its own."""
+        methods = (getattr(type(each), "set_epoch", None) for each in self.dataset._user_objects())
+        return any(method not in (None, Dataset.set_epoch) for method in methods)
 
     def paths_in_records(self) -> Iterator[tuple[str, str]]:
         """The keys and values that name a file, in the first record of each dataset of files."""

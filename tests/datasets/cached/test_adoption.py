@@ -1,5 +1,6 @@
 """A cache of release 0.1 serves the source that made it, and no other."""
 
+import itertools
 import os
 import shutil
 import warnings
@@ -39,6 +40,13 @@ def test_an_unchanged_source_adopts_its_cache_and_a_later_edit_does_not(name):
     assert adopts(name, edited.SOURCES[name](edited.LABELS))
     edited.write_labels(changed({777}))
     assert not adopts(name, edited.SOURCES[name](changed({777})))
+
+
+def test_a_source_that_now_needs_a_version_keeps_its_cache_under_the_first():
+    ones = (1 for _ in itertools.count())
+    source = xd.as_dataset(edited.LABELS).map(lambda label: label * next(ones))
+    assert adopts("list", source, version=1)
+    assert not adopts("list", source, version=2)
 
 
 def test_adopting_reads_part_of_the_source_and_only_once():

@@ -158,6 +158,18 @@ def test_a_host_uploads_as_it_goes_and_computes_nothing_twice(
     assert_same(everything(host(None)), source.expected())
 
 
+def test_torchs_loader_fills_it_and_a_split_of_it_is_downloaded_once(server, host):
+    source = rows(4 * SHARD)
+    list(torch.utils.data.DataLoader(host(source), 8, shuffle=True))
+    stored, before = sum(len(server.get(name)) for name in named(server, ".seg")), server.bytes_sent
+    seen = []
+    for rank in range(2):
+        part = host(None).split([0.75, 0.25])[0]
+        seen += labels(part, global_batch_size=16, rank=rank, world_size=2)
+    assert len(set(seen)) == len(seen) == 3 * SHARD
+    assert server.bytes_sent - before <= 1.1 * stored
+
+
 def test_a_lost_or_damaged_table_of_contents_loses_no_sample(server, host):
     host(source := rows(3 * SHARD)).warmup(num_workers=0)
     first, second, *_ = named(server, ".ztoc")

@@ -119,6 +119,16 @@ def test_a_replaced_or_moved_image_starts_afresh(tmp_path):
         check()
 
 
+def test_a_source_that_is_changed_under_its_cache_is_an_error(tmp_path):
+    cached = xd.CachedDataset(source := Labelled([1, 2]), tmp_path)
+    source.labels = [1, 2]
+    assert cached[0] == 1
+    source.labels = [1, 3]
+    for use in cached.warmup, lambda: cached[1], lambda: list(xd.DataLoader(cached)):
+        with pytest.raises(xd.XlaDataError, match=r"Labelled\.labels was changed"):
+            use()
+
+
 def test_contents_that_cannot_be_known_need_a_version(tmp_path):
     (tmp_path / "a.txt").write_text("a")
     with xd.TFRecordWriter(tmp_path / "paths.tfrecord") as writer:
@@ -222,6 +232,16 @@ class Drawing(Rows):
         return float(self.draw(index))
 
 
+class ByEpoch(Labelled):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return self.labels[index] + self.epoch
+
+
 def rarely(generator):
     return lambda _: generator.random() < 1e-9
 
@@ -236,6 +256,7 @@ RANDOM = {
     "RandomState": lambda: Drawing(rarely(np.random.RandomState(0))),
     "Random": lambda: Drawing(rarely(random.Random(0))),
     "map": lambda: xd.as_dataset([1, 2]).map(lambda value, rng: value, random=True),
+    "set_epoch": lambda: ByEpoch([1, 2]),
     "wrapped map": lambda: Labelled(RANDOM["map"]()),
 }
 
