@@ -5,8 +5,9 @@ by 30 ms and limits each connection to 50 MB/s. It speaks plain HTTP, so no figu
 The data is the tokens workload; hard links make copies of its shards.
 
 - speed: one pass of each reader in turn, best of three. Ours are shuffled, parsed into batches
-  by a DataLoader with CRCs on, and timed from before the listing. The cold TFRecordDataset starts
-  with no cache and no index. The peer only reads: `read(1 MiB)` on each file that gcsfs opens.
+  by a DataLoader with CRCs on, and timed from before the listing. A TFRecordDataset starts with an
+  empty cache, and either scans or finds its indexes in the bucket. "First batch" is the least wait.
+  The peer only reads: `read(1 MiB)` on each file that gcsfs opens.
   Its read-ahead is slow to start, so it also gets the shards joined, and its better rate counts.
 - warm: epochs over a full cache, in turn with epochs over the same files on the local disk.
 - memory: the peak anonymous resident size, sampled every 5 ms, of a new process that runs one
@@ -17,12 +18,15 @@ The data is the tokens workload; hard links make copies of its shards.
 Name some of these as arguments to run only those.
 """
 
+import itertools
 import json
 import os
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -42,6 +46,12 @@ from xla_data._storage.store import Storage
 
 COPIES = 40
 TIMED = "copy[012]-*"
+INDEXED = "TFRecordDataset, stored indexes"
+READERS = {
+    "TFRecordStream": xd.TFRecordStream,
+    "TFRecordDataset, scanning": xd.TFRecordDataset,
+    INDEXED: partial(xd.TFRecordDataset, index_dir="gs://bucket/indexes"),
+}
 
 
 def make_bucket() -> Path:
@@ -65,16 +75,26 @@ def loader_for(dataset) -> xd.DataLoader:
     return xd.DataLoader(dataset, batch_size=TOKENS.batch_size, shuffle=True, seed=0)
 
 
-def epoch(loader: xd.DataLoader, copies: int) -> None:
+def epoch(loader: Iterable[dict], copies: int) -> None:
     records = sum(len(batch["input_ids"]) for batch in loader)
     assert records == copies * TOKENS.records
 
 
-def first_epoch(kind: str, pattern: str, copies: int, root: str) -> None:
+def first_epoch(kind: str, pattern: str, copies: int, root: str) -> float:
+    """Gives the seconds until the first batch."""
+    start = time.perf_counter()
     with mock.patch.dict(os.environ, XLA_DATA_CACHE=root):
-        loader = loader_for(getattr(xd, kind)(f"gs://bucket/{pattern}", TOKENS.features()))
-        epoch(loader, copies)
+        loader = loader_for(READERS[kind](f"gs://bucket/{pattern}", TOKENS.features()))
+        first = next(batches := iter(loader))
+        seconds = time.perf_counter() - start
+        epoch(itertools.chain([first], batches), copies)
         loader.close()
+    return seconds
+
+
+def publish_indexes(pattern: str) -> None:
+    with scratch() as root, mock.patch.dict(os.environ, XLA_DATA_CACHE=root):
+        READERS[INDEXED](f"gs://bucket/{pattern}")
 
 
 def connect_gcsfs(bucket: gcs.Bucket):
@@ -98,10 +118,13 @@ def speed(folder: Path, bucket: gcs.Bucket) -> None:
                     total += len(piece)
         return total / 1e6
 
+    publish_indexes(TIMED)
+    waits: dict[str, list[float]] = {}
     with scratch() as root:
 
         def ours(kind: str) -> float:
-            first_epoch(kind, TIMED, 3, tempfile.mkdtemp(dir=root))
+            seconds = first_epoch(kind, TIMED, 3, tempfile.mkdtemp(dir=root))
+            waits.setdefault(kind, []).append(seconds)
             return size
 
         rates = best_rates(
@@ -109,16 +132,19 @@ def speed(folder: Path, bucket: gcs.Bucket) -> None:
                 # Its rate does not depend on the number of files, so a few will do.
                 "gcsfs read(1 MiB) loop, shards": lambda: plain_loop("copy0-[0-3]*"),
                 "gcsfs read(1 MiB) loop, one object": lambda: plain_loop("joined"),
-                "TFRecordStream": lambda: ours("TFRecordStream"),
-                "TFRecordDataset, cold": lambda: ours("TFRecordDataset"),
+                **{kind: partial(ours, kind) for kind in READERS},
             }
         )
     peer = max(rate for name, rate in rates.items() if "gcsfs" in name)
     rows = []
     for name, rate in rates.items():
-        target = "" if "gcsfs" in name else verdict(rate / peer, at_least=3)
-        rows.append([name, f"{rate:.0f}", f"{rate / peer:.1f}", target])
-    print_table(f"Simulated GCS, {size:.0f} MB", ["Reader", "MB/s", "Ratio", "At least 3"], rows)
+        wait = min(waits.get(name, [0]))
+        target = verdict(rate / peer * (wait < 2), at_least=5) if name == INDEXED else ""
+        rows.append(
+            [name, f"{rate:.0f}", f"{rate / peer:.1f}", f"{wait:.1f} s" * (wait > 0), target]
+        )
+    header = ["Reader", "MB/s", "Ratio", "First batch", "Target: 5, within 2 s"]
+    print_table(f"Simulated GCS, {size:.0f} MB", header, rows)
 
 
 def warm(folder: Path, bucket: gcs.Bucket) -> None:
@@ -140,7 +166,7 @@ def warm(folder: Path, bucket: gcs.Bucket) -> None:
     row = [f"{rates['local']:.0f}", f"{rates['warm']:.0f}", f"{ratio:.2f}", downloaded]
     print_table(
         "A warm epoch",
-        ["Local MB/s", "Warm MB/s", "Ratio", "Bytes downloaded", "At least 0.9, no downloads"],
+        ["Local MB/s", "Warm MB/s", "Ratio", "Bytes downloaded", "Target: 0.9, no downloads"],
         [[*row, verdict(0 if downloaded else ratio, at_least=0.9)]],
     )
 
@@ -153,8 +179,9 @@ def peak_of_an_epoch(kind: str, copies: int, endpoint: str) -> float:
 
 
 def memory(folder: Path, bucket: gcs.Bucket) -> None:
+    publish_indexes("copy*")
     rows = []
-    for kind in ("TFRecordStream", "TFRecordDataset"):
+    for kind in ("TFRecordStream", INDEXED):
         small, large = (
             in_new_process(peak_of_an_epoch, kind, copies, bucket.endpoint)
             for copies in (4, COPIES)
@@ -162,7 +189,7 @@ def memory(folder: Path, bucket: gcs.Bucket) -> None:
         ratio = large / small
         rows.append([kind, round(small), round(large), f"{ratio:.2f}", verdict(ratio, at_most=1.1)])
     sizes = [f"At {megabytes(folder, pattern):.0f} MB" for pattern in ("copy[0-3]-*", "copy*")]
-    print_table("Peak anonymous memory in MB", ["Reader", *sizes, "Ratio", "At most 1.1"], rows)
+    print_table("Peak anonymous memory in MB", ["Reader", *sizes, "Ratio", "Target: 1.1"], rows)
 
 
 def transport(folder: Path, bucket: gcs.Bucket) -> None:
@@ -178,10 +205,10 @@ def transport(folder: Path, bucket: gcs.Bucket) -> None:
     system, storage = connect_gcsfs(bucket), Storage()
     files = storage.resolve(f"gs://bucket/{TIMED}")
 
-    def by_gcsfs(_, file, start, stop, cancel):
+    def by_gcsfs(_, file, start, stop):
         return system.cat_file(file.url, start, stop, generation=file.version)
 
-    def by_obstore(_, file, start, stop, cancel):
+    def by_obstore(_, file, start, stop):
         options = {"range": (start, stop), "version": file.version}
         name = file.url.removeprefix("gs://bucket/")
         return obstore.get(store, name, options=options).bytes().to_bytes()
@@ -201,7 +228,9 @@ def transport(folder: Path, bucket: gcs.Bucket) -> None:
     readers = {"xla_data": GcsBackend.read, "gcsfs": by_gcsfs, "obstore": by_obstore}
     rates = best_rates({name: contender(name, read) for name, read in readers.items()}, rounds=2)
     rows = [[name, f"{rate:.0f}", f"{cost[name]:.2f}"] for name, rate in rates.items()]
-    print_table("The same ranges through each client", ["Client", "MB/s", "CPU-s/GB"], rows)
+    print_table(
+        "The same ranges through each client", ["Client", "MB/s", "CPU-s/GB"], rows, page=False
+    )
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import multiprocessing
 import os
 import pickle
 import random
@@ -13,6 +14,8 @@ import zstandard
 import xla_data as xd
 from tests.blocks.formats import Groups, Lines, Numbers, files_of
 from tests.support.shards import ids, loaded_ids, upload, write
+from xla_data._blocks import indexes
+from xla_data._order import blocks
 from xla_data._storage import inflate
 
 COUNTS = [130, 0, 1, 269]
@@ -144,3 +147,51 @@ def test_another_setting_of_a_format_gets_another_index(tmp_path):
     path = write(tmp_path / "data", {"a": b"abcdef"})
     assert list(xd.FileDataset(path, Windows(2))) == [b"ab", b"cd", b"ef"]
     assert list(xd.FileDataset(path, Windows(4))) == [b"abcd"]
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_a_block_is_decoded_once_although_the_cache_holds_only_the_window(
+    tmp_path, monkeypatch, executor
+):
+    class Counted(Groups):
+        def decode(self, info, file):
+            with open(tmp_path / "decoded", "a") as log:
+                log.write(".")
+            return super().decode(info, file)
+
+    monkeypatch.setattr(blocks, "_LEAST_WINDOW", 8)
+    path = write(tmp_path / "data", files_of(Groups, [2000] * 2))
+    dataset = xd.FileDataset(path, Counted(), cache=xd.FileCache(tmp_path / "cache", 45_000))
+    loader = xd.DataLoader(dataset, 8, shuffle=True, executor=executor, num_workers=2)
+    assert sorted(loaded_ids(loader)) == list(range(4000))
+    assert (
+        len((tmp_path / "decoded").read_text())
+        == 160
+        > 1.5 * len(list(tmp_path.glob("cache/*.data")))
+    )
+
+
+def test_offsets_beyond_their_memory_are_mapped_from_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(indexes, "_RECENT_ROWS", 0)
+    monkeypatch.setattr(indexes, "_LONG_ROWS", 100)
+    path, cache = write(tmp_path / "data", files_of(Lines, COUNTS)), xd.FileCache(tmp_path / "c")
+    dataset = pickle.loads(pickle.dumps(xd.FileDataset(path, Lines(), cache=cache)))
+    assert ids(dataset) == ALL
+    assert sorted(copy.stat().st_size for copy in tmp_path.glob("c/*.data")) == [8 * 131, 8 * 270]
+
+
+def test_a_mapping_pins_a_copy_but_not_in_a_forked_child(tmp_path):
+    cache = xd.FileCache(tmp_path, 3000)
+    with cache._fetch("a", lambda: [bytes(2000)]) as pin:
+        mapping = pin.mapped()
+    with pytest.raises(xd.XlaDataError, match="in use"):
+        cache._fetch("b", lambda: [bytes(2000)])
+    context = multiprocessing.get_context("fork")
+    child = context.Process(target=(done := context.Event()).wait)
+    child.start()
+    del mapping
+    try:
+        assert cache._fetch("b", lambda: [bytes(2000)]).size == 2000
+    finally:
+        done.set()
+        child.join()

@@ -201,9 +201,7 @@ class FileDataset(Dataset):
         return self._table.layout()
 
     def _lookahead(self, upcoming: Upcoming) -> Lookahead | None:
-        if self._reader.has_all():
-            return None
-        return BlockLookahead(self._reader.fetcher, upcoming, self._reader.has_all)
+        return None if self._reader.has_all() else BlockLookahead(self._reader, upcoming)
 
     def _identity(self) -> dict[str, Any]:
         """Leaves out folders and versions, which differ between copies of the same data."""

@@ -10,12 +10,11 @@ import numpy as np
 from xla_data._blocks.copies import stamped
 from xla_data._blocks.data_file import OpenDataFile
 from xla_data._blocks.failures import naming
-from xla_data._blocks.fetcher import Copy, Fetcher, Plan, Unit, mapped
+from xla_data._blocks.fetcher import Copy, Fetcher, Plan, Unit
 from xla_data._blocks.format import BlockInfo, Format
 from xla_data._blocks.indexes import SCANS_AT_ONCE, Indexes
 from xla_data._blocks.records import MEMORY_BYTES
 from xla_data._blocks.table import Piece, Table
-from xla_data._order.blocks import window_blocks
 from xla_data._order.order import Indices
 from xla_data._parallel import in_parallel
 from xla_data._storage.file_cache import key_of
@@ -24,7 +23,6 @@ from xla_data._storage.store import with_second_try
 Result = TypeVar("Result")
 
 _MOST_LOADED = 8192
-_TURNS = 3
 
 
 class BlockReader:
@@ -48,6 +46,10 @@ class BlockReader:
     def has_all(self) -> bool:
         """Whether every row is at hand, so that nothing need be fetched ahead."""
         return len(self._loaded) == len(self._last_read)
+
+    def end_pass(self) -> None:
+        if not self._keeps_all():
+            self._loaded, self._in_memory = {}, {}
 
     def read(
         self, rows: Indices, consume: Callable[[Sequence[Any], Indices, Indices], Result]
@@ -89,14 +91,24 @@ class BlockReader:
             self.fetcher.warn_once()
         return [loaded[number] for number in numbers.tolist()]
 
-    def _unload(self, wanted: Indices) -> None:
-        """Lets go of the blocks that are no longer in use, unless there is room for all."""
+    def _keeps_all(self) -> bool:
+        """Whether to keep every block loaded. Its pins must leave room for other datasets."""
         fetcher = self.fetcher
-        if fetcher.fits and not fetcher.plan.no_room and len(self._last_read) <= _MOST_LOADED:
+        if fetcher.plan.no_room or not fetcher.fits or len(self._last_read) > _MOST_LOADED:
+            return False
+        return 8 * self._table.copied_bytes <= fetcher.capacity
+
+    def _unload(self, wanted: Indices) -> None:
+        """Lets go of the blocks that are no longer in use."""
+        # Under an order that is not ours, any block may be needed next.
+        unplanned = self.fetcher.plan.unit is Unit.UNPLANNED and not self.fetcher.plan.no_room
+        if self._keeps_all() or (
+            unplanned and self.fetcher.fits and len(self._loaded) < _MOST_LOADED
+        ):
             return
         numbers = np.array(list(self._loaded), np.int64)
         age = self._clock - self._last_read[numbers]
-        old = numbers[age > _TURNS * window_blocks(self._table.layout()) + len(wanted)].tolist()
+        old = numbers[age > self._table.idle_rows + len(wanted)].tolist()
         memory = 0
         for number in numbers[np.argsort(age)].tolist():
             memory += self._in_memory.get(number, 0)
@@ -143,8 +155,6 @@ class BlockReader:
         key = key_of(stamped(file), f"block {self._info(piece)[0]} {self._key}")
         if (pin := self._cache._lookup(key)) is None:
             self.fetcher.check_room(size)
-            pin = with_second_try(
-                lambda: self._cache._fetch(key, lambda: self._decoded(piece), reserve=size)
-            )
+            pin = self._cache._fetch(key, lambda: self._decoded(piece), reserve=size)
         with pin:
-            return Copy(piece, pin.path, pin.size, mapped(pin, readable=True))
+            return Copy(piece, pin.path, pin.size, pin.mapped(readable=True))

@@ -1,7 +1,6 @@
 """Brings pieces of a dataset into the cache, each once, for its readers and its lookahead."""
 
 import enum
-import fcntl
 import mmap
 import os
 import time
@@ -14,16 +13,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from xla_data._blocks.table import Piece, Table
 from xla_data._errors import XlaDataWarning
-from xla_data._native import _core
-from xla_data._order.blocks import window_blocks
 from xla_data._order.order import Indices
 from xla_data._parallel import Task, submit
 from xla_data._storage.cache_space import CacheFullError
-from xla_data._storage.file_cache import FileCache, Pin
+from xla_data._storage.file_cache import FileCache
 from xla_data._storage.sizes import format_size
 from xla_data._timing import Trace, count
 
@@ -52,16 +48,6 @@ class Copy(NamedTuple):
     size: int
     pin: object = None
     """No process evicts the copy while this lives."""
-
-
-def mapped(pin: Pin, *, readable: bool = False) -> NDArray[np.uint8]:
-    """Pins the copy without using a descriptor, of which a window of blocks would need too many."""
-    descriptor = os.open(pin.path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
-        return _core.map_file(descriptor, pin.size if readable else 0, readable)
-    finally:
-        os.close(descriptor)
 
 
 class Plan:
@@ -121,7 +107,7 @@ class Fetcher:
     def window_bytes(self) -> int:
         """What the block order has in use at a time, on all ranks together."""
         sizes = self.table.blocks.sizes
-        return window_blocks(self.table.layout()) * (int(sizes.mean()) + ENTRY_BYTES)
+        return self.table.window * (int(sizes.mean()) + ENTRY_BYTES)
 
     def begin_pass(self, unit: Unit, first_row: int) -> None:
         self._capacity, self._retry_at = None, 0.0

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import re
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -20,11 +21,12 @@ from xla_data._blocks.division import Board, FolderBoard, JobBoard, divide
 from xla_data._blocks.failures import naming
 from xla_data._blocks.format import BaseFormat, BlockIndex, Format
 from xla_data._blocks.index_file import FileIndex
-from xla_data._errors import CorruptRecordError, UsageError
+from xla_data._errors import CorruptRecordError, StorageError, UsageError
 from xla_data._executors.parallel_map import parallel_map
 from xla_data._fingerprint.keys import code_fingerprint
 from xla_data._parallel import in_parallel
 from xla_data._progress import progress
+from xla_data._storage.file_cache import key_of
 from xla_data._storage.files import StoredFile, basename
 from xla_data._storage.indexes import IndexStore
 from xla_data._storage.store import with_second_try
@@ -35,6 +37,7 @@ REQUESTS_AT_ONCE = 32
 _FIRST_READ_BYTES = 16 << 10
 _RECENT_ROWS = 8_000_000
 _RECENT_FILES = 8
+_LONG_ROWS = 50_000
 _SCAN_TASKS = 256
 
 
@@ -110,7 +113,9 @@ class Indexes:
 
     def known(self, number: int) -> FileIndex | None:
         """As `exact`, if that needs no scan."""
-        return self._recent.get(number) or self._accept(number, self._load(number))
+        return self._recent.get(number) or self._accept(
+            number, self._mapped(number, self._load(number))
+        )
 
     def exact(self, number: int) -> FileIndex:
         if (index := self._recent.get(number)) is None:
@@ -197,14 +202,30 @@ class Indexes:
                     self._recent_rows -= _rows_in_memory(self._recent.popitem(last=False)[1])
         return index
 
+    def _mapped(self, number: int, index: FileIndex | None) -> FileIndex | None:
+        """Beyond the memory for offsets, long ones are mapped from the cache, not decoded again."""
+        if index is None or not isinstance(index.offsets, np.ndarray):
+            return index
+        if index.rows < _LONG_ROWS or self._recent_rows + index.rows <= _RECENT_ROWS:
+            return index
+        data = index.offsets.tobytes()
+        key = key_of(stamped(self.files[number]), f"offsets {zlib.crc32(data)}")
+        with (
+            suppress(StorageError),
+            self.copies.cache._fetch(key, lambda: [data], len(data)) as pin,
+        ):
+            return replace(index, offsets=pin.mapped(readable=True).view(np.int64))
+        return index
+
     def _look_up(self, published: dict[str, StoredFile], number: int) -> None:
         name, decode = self.name(number), functools.partial(self._decode, number)
-        if stored := published.get(name):
+        on_host = self.store.index_dir is None
+        if stored := self.store.find_on_host(name) if on_host else published.get(name):
             data = self.store.read(stored, _FIRST_READ_BYTES)
             if (length := index_file.facts_length(data)) > len(data):
                 data = self.store.read(stored, length)
             self._accept(number, decode(data, stored.url, len(data) == stored.size))
-        if number not in self.facts:
+        if number not in self.facts and not on_host:
             self._adopt(number, self.store.load_from_host(name, decode))
 
     def _adopt(self, number: int, index: FileIndex | None) -> None:
@@ -295,4 +316,6 @@ class Indexes:
 
 
 def _rows_in_memory(index: FileIndex) -> int:
-    return 100 if isinstance(index.offsets, range) else index.rows + 100
+    """A mapping is read-only, and takes no more memory than a range."""
+    own = isinstance(index.offsets, np.ndarray) and index.offsets.flags.writeable
+    return 100 + index.rows * own

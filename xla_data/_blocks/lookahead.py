@@ -2,8 +2,8 @@
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from xla_data._blocks.fetcher import Copy, Fetcher, Unit
 from xla_data._blocks.table import Piece
 from xla_data._errors import XlaDataError
 from xla_data._ops.lookahead import Upcoming
-from xla_data._order.blocks import window_blocks
 from xla_data._order.order import HOLE, Indices
 from xla_data._parallel import Task
 
@@ -19,11 +18,17 @@ _SAMPLED_BATCHES = 8
 _AHEAD_BYTES = 256 << 20
 _AHEAD_PIECES = 1024
 _AHEAD_BATCHES = 4096
-_TURNS = 3
-"""A block that had no row in so many turns of the order's window is no longer in use."""
 _CLOSE_SECONDS = 2.0
 
 _Fetches = dict[Piece, Task[Copy | None]]
+
+
+class Reader(Protocol):
+    fetcher: Fetcher
+
+    def has_all(self) -> bool: ...
+
+    def end_pass(self) -> None: ...
 
 
 class BlockLookahead:
@@ -32,16 +37,16 @@ class BlockLookahead:
     A failure is left for the batch that needs the piece, which raises it in order.
     """
 
-    def __init__(self, fetcher: Fetcher, upcoming: Upcoming, has_all: Callable[[], bool]) -> None:
-        self._fetcher, self._table = fetcher, fetcher.table
-        self._upcoming, self._has_all = upcoming, has_all
+    def __init__(self, reader: Reader, upcoming: Upcoming) -> None:
+        self._reader, self._upcoming = reader, upcoming
+        self._fetcher, self._table = reader.fetcher, reader.fetcher.table
         self.lead: int | None = None
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._closed = False
         self._now = self._stop = 0
         self._batch_bytes = 0.0
-        self._outer_unit = fetcher.plan.unit
+        self._outer_unit = reader.fetcher.plan.unit
 
     def reached(self, batch: int, stop: int) -> None:
         with self._changed:
@@ -62,6 +67,7 @@ class BlockLookahead:
                 self._fetcher.plan.unit = self._outer_unit
             if self._thread is not threading.current_thread():
                 self._thread.join(_CLOSE_SECONDS)
+            self._reader.end_pass()
 
     def _rows(self, batch: int) -> Indices:
         rows = self._upcoming(batch)
@@ -85,7 +91,7 @@ class BlockLookahead:
             unit = Unit.BLOCK
         self._unit = fetcher.plan.unit = unit
         self._parts = table.blocks if unit is Unit.BLOCK else table.chunks
-        self._patience = 0 if in_order else _TURNS * window_blocks(table.layout())
+        self._patience = 0 if in_order else table.idle_rows
         self._row_bytes = table.copied_bytes / table.length
         self._batch_bytes = batch_rows * self._row_bytes
 
@@ -111,7 +117,7 @@ class BlockLookahead:
         self._next = self._now
         try:
             with suppress(XlaDataError):
-                while self._wait_for_room() and not self._has_all():
+                while self._wait_for_room() and not self._reader.has_all():
                     self._walk(self._next)
                     self._next += 1
         finally:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xla_data._blocks.copies import stamped
-from xla_data._blocks.fetcher import Copy, Fetcher, Plan, Unit, mapped
+from xla_data._blocks.fetcher import Copy, Fetcher, Plan, Unit
 from xla_data._blocks.format import Integers
 from xla_data._blocks.index_file import Offsets
 from xla_data._blocks.indexes import REQUESTS_AT_ONCE, SCANS_AT_ONCE, Indexes
@@ -34,6 +34,7 @@ MEMORY_BYTES = 1 << 30
 
 _MOST_SOURCES = 16384
 _MOST_ROWS = 32_000_000
+"""Limits on the core's table, which takes eight bytes for a row."""
 _FIRST_BATCH_BYTES = 32 << 20
 """A pass's first batch is read by ranges if its blocks are larger than this."""
 _CHECKSUMS = frozenset({"length_crc", "payload_crc", "misplaced"})
@@ -91,6 +92,9 @@ class RecordReader:
             copied = table.blocks.edges[:-1][~table.in_place[table.blocks.files]]
             self._has_all = bool((self._core.tags(copied) >= 0).all())
         return self._has_all or not table.copied_bytes
+
+    def end_pass(self) -> None:
+        """It holds no pin between batches."""
 
     def read(self, rows: Indices, consume: Callable[[_core.Selection], Result]) -> Result:
         """`consume` may be called more than once. A bad row raises `_core.RecordError`."""
@@ -158,7 +162,8 @@ class RecordReader:
                 selection, _pins = self._gather(rows, doubted)
                 result = consume(selection)
             except _core.RecordError as another:
-                error = another
+                if (error := another).args[1] == "detached":  # Fewer bytes came than the index has.
+                    raise _core.RecordError(error.args[0], "truncated", "") from None
                 continue
             for tag in suspects:
                 self._detach(tag, remove=True)
@@ -304,7 +309,7 @@ class RecordReader:
             copy = Copy(piece, pin.path, pin.size)
             if piece not in self._tag_of:
                 self._add_copy(self._core, copy, self._register(_Attached(piece, copy)))
-            return copy._replace(pin=mapped(pin)) if pinned else copy
+            return copy._replace(pin=pin.mapped()) if pinned else copy
 
     def _add_copy(self, core: _core.Files, copy: Copy, tag: int | None = None) -> None:
         piece = copy.piece
@@ -325,14 +330,21 @@ class RecordReader:
         self._rows += attached.piece.stop - attached.piece.first
         self._memory += attached.memory
         self._may_have_all = True
-        with suppress(StopIteration, RuntimeError):
-            while len(self._attached) > 1 and (
-                len(self._attached) > _MOST_SOURCES
-                or self._rows > max(_MOST_ROWS, 2 * int(self._table.counts[attached.piece.file]))
-                or self._memory > MEMORY_BYTES
-            ):
-                self._detach(next(iter(self._attached)))
+        with suppress(StopIteration, RuntimeError, KeyError):  # Another thread may be at it too.
+            while (oldest := next(iter(self._attached))) != tag:
+                if len(self._attached) <= _MOST_SOURCES and self._memory <= MEMORY_BYTES:
+                    if self._rows <= _MOST_ROWS:
+                        break
+                    if self._is_whole_copy(self._attached[oldest]):
+                        self._attached.move_to_end(oldest)
+                        break
+                self._detach(oldest)
         return tag
+
+    def _is_whole_copy(self, attached: _Attached) -> bool:
+        """One that is still in the cache stays, since every batch may need a row of it."""
+        whole = attached.piece == self._table.whole(attached.piece.file)
+        return whole and (attached.copy is None or os.path.exists(attached.copy.path))
 
     def _detach(self, tag: int, remove: bool = False) -> None:
         if (attached := self._attached.pop(tag, None)) is None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from xla_data._blocks.copies import Copies
 from xla_data._blocks.format import Format
 from xla_data._blocks.indexes import Indexes
+from xla_data._order.blocks import window_blocks
 from xla_data._order.edges import edges_of, run_at
 from xla_data._order.layout import BlockLayout, block_bytes
 from xla_data._order.order import Indices
@@ -17,7 +18,7 @@ from xla_data._order.order import Indices
 FULL_SHUFFLE_BYTES = 16 << 30
 """Plain files that are named by paths are shuffled as a whole up to this size."""
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 2 << 20
 _GAP_BYTES = 64 << 10
 """Rows that lie further apart get a request each."""
 
@@ -103,6 +104,16 @@ class Table:
     def copied_bytes(self) -> int:
         """What the cache needs to hold all of the dataset."""
         return int(self.chunks.sizes[~self.in_place[self.chunks.files]].sum())
+
+    @cached_property
+    def window(self) -> int:
+        """How many blocks the order has in use at a time, on all ranks together."""
+        return window_blocks(self.layout())
+
+    @property
+    def idle_rows(self) -> int:
+        """The order takes rows from its blocks in turn, so a block unread for so many is done."""
+        return 3 * self.window
 
     def _cut(self, size: int) -> Partition:
         wanted = np.where(self._plain & (not self._by_file), -(-self.sizes // size), 1)

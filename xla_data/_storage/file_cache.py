@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import functools
 import json
 import os
@@ -11,10 +12,12 @@ from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
+import numpy as np
 import platformdirs
+from numpy.typing import NDArray
 
 from xla_data._errors import StorageError, UsageError
+from xla_data._native import _core
 from xla_data._parallel import cancellation
 from xla_data._storage.cache_space import (
     NO_LIMIT,
@@ -68,7 +71,7 @@ def _note(key: str, size: int, crc32c: int) -> bytes:
 def _checksum(fd: int) -> int:
     crc32c = position = 0
     while chunk := os.pread(fd, 4 << 20, position):
-        crc32c = google_crc32c.extend(crc32c, chunk)
+        crc32c = _core.crc32c(chunk, crc32c)
         position += len(chunk)
     return crc32c
 
@@ -89,6 +92,18 @@ class Pin:
     def checksum(self) -> int:
         """Reads all of the copy."""
         return _checksum(self._file.fd)
+
+    def mapped(self, *, readable: bool = False) -> NDArray[np.uint8]:
+        """Another pin, which uses no descriptor: a window of blocks would need too many.
+
+        It lasts as long as the array. Only a `readable` one has the bytes, and outlives a fork.
+        """
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            return _core.map_file(descriptor, self.size if readable else 0, readable)
+        finally:
+            os.close(descriptor)
 
     def release(self) -> None:
         self._file.close()
@@ -196,7 +211,7 @@ class FileCache:
                 return None
             with file, open(file.fd, "rb", buffering=0, closefd=False) as stream:
                 data, note = stream.readall(), self._read_note(name)
-                found = (len(data), google_crc32c.value(data))
+                found = (len(data), _core.crc32c(data))
                 if note is None or (note["size"], note["crc32c"]) != found:
                     self._drop(name, file)
                     return None
@@ -362,7 +377,7 @@ class FileCache:
                     with self._space() as space:
                         space.resize(part, end, what)
                     reserved = end
-                crc32c = google_crc32c.extend(crc32c, bytes(chunk))
+                crc32c = _core.crc32c(chunk, crc32c)
                 with self._disk():
                     while written < end:
                         written += os.pwrite(part.fd, memoryview(chunk)[written - end :], written)

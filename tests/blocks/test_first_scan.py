@@ -1,0 +1,71 @@
+"""Hosts that open the same files together divide the scan."""
+
+import multiprocessing
+import os
+import signal
+import threading
+
+import pytest
+import torch.distributed as dist
+
+import xla_data as xd
+from tests.support.shards import FEATURES, ids, shards, upload
+from xla_data._blocks import division
+
+FILES = shards([20] * 48, padding=100)
+SIZE = sum(map(len, FILES.values()))
+FORK = multiprocessing.get_context("fork")
+
+
+def data_sent(server):
+    return sum(size for name, size in server.sent.items() if name.startswith("data/"))
+
+
+@pytest.mark.parametrize("through", ["bucket", "folder", "process group"])
+def test_hosts_together_read_the_data_about_once(server, tmp_path, through):
+    path, together = upload(server, FILES), FORK.Barrier(3)
+    index_dir = {"bucket": "gs://bucket/indexes", "folder": tmp_path / "shared"}.get(through)
+    server.latency = 0.02
+
+    def host(rank):
+        os.environ["XLA_DATA_CACHE"] = str(tmp_path / f"rank-{rank}")
+        if through == "process group":
+            dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=3)
+        together.wait(60)
+        assert len(xd.TFRecordDataset(path, index_dir=index_dir)) == 960
+        together.wait(60)
+
+    hosts = [FORK.Process(target=host, args=(rank,)) for rank in range(3)]
+    for each in hosts:
+        each.start()
+    for each in hosts:
+        each.join()
+    assert [each.exitcode for each in hosts] == [0, 0, 0]
+    assert data_sent(server) <= 1.1 * SIZE
+    assert not [name for name in server.names() if ".scan-" in name]
+
+
+def test_the_files_of_a_host_that_died_are_scanned_by_another(server, new_host, monkeypatch):
+    path, scanning, release = upload(server, FILES), threading.Event(), threading.Event()
+    server.fail(lambda _: scanning.set() or release.wait(60), None, name="data/")
+    options = {"index_dir": "gs://bucket/indexes"}
+    doomed = FORK.Process(target=xd.TFRecordDataset, args=(path,), kwargs=options)
+    doomed.start()
+    assert scanning.wait(60)
+    os.kill(doomed.pid, signal.SIGKILL)
+    doomed.join()
+    release.set()
+    assert [name for name in server.names() if ".scan-" in name]
+
+    new_host()
+    monkeypatch.setattr(division, "SILENCE_SECONDS", 0.3)
+    assert ids(xd.TFRecordDataset(path, FEATURES, **options)) == list(range(960))
+
+
+def test_an_index_dir_that_cannot_be_written_costs_only_a_warning(server):
+    server.fail(403, None, on="begin")
+    with pytest.warns(xd.XlaDataWarning, match="Indexes cannot be stored"):
+        dataset = xd.TFRecordDataset(
+            upload(server, shards([5, 5])), index_dir="gs://bucket/indexes"
+        )
+    assert len(dataset) == 10
