@@ -122,6 +122,7 @@ def downloads(root: Path, bucket: gcs.Bucket) -> None:
         epochs[name] = one_epoch(make, **options)
         ratio = (bucket.bytes_sent - before) / (size_of(root / "gzip") if "Gzip" in name else size)
         rows.append([name, f"{ratio:.2f}x", verdict(ratio, at_most=1.1)])
+        print(*rows[-1], file=sys.stderr)
     ids, same = (torch.cat(sum(epochs[name], [])) for name in list(cases)[:2])  # noqa: RUF017
     if not torch.equal(ids, same) or sorted(ids.tolist()) != list(range(len(CLASSES))):
         raise RuntimeError("a record was lost or repeated, or the order depends on the cache")

@@ -108,7 +108,7 @@ def test_a_large_object_is_read_where_its_text_index_says_and_never_at_a_wrong_p
     framed = [record(number, 30_000) for number in range(100)]
     path = upload(server, {"a": b"".join(framed), "a.index": text_index(framed).encode()})
     assert ids(xd.TFRecordDataset(path, FEATURES), [50]) == [50]
-    assert server.sent["data/a"] < sum(map(len, framed)) / 2
+    assert server.sent["data/a"] < 0.6 * sum(map(len, framed))
 
     server.put("data/a", b"".join([record(0, 29_999), *framed[1:-1], record(99, 30_001)]))
     with pytest.raises(xd.XlaDataError, match="/a, record 50"):

@@ -84,9 +84,11 @@ def test_formats_1_and_2_still_open_and_a_newer_one_is_refused():
     file = StoredFile("gs://bucket/a", 71, "1700000000000000")
     newer_file = StoredFile(file.url, 71, "1700000000000001")
     one, two = ((FROZEN / f"v{version}.xdindex").read_bytes() for version in (1, 2))
-    for opened in released_index.decode(one, file), index_file.decode(two, "there", file):
+    for opened in released_index.decode(one, "", file), index_file.decode(two, "there", file):
         assert (opened.offsets.tolist(), opened.compressed) == ([0, 30, 46, 346], True)
-    assert released_index.decode(one, newer_file) is index_file.decode(two, "", newer_file) is None
+    assert (
+        released_index.decode(one, "", newer_file) is index_file.decode(two, "", newer_file) is None
+    )
 
     facts = two[:8] + struct.pack("<I", 3) + two[12 : index_file.facts_length(two) - 4]
     with pytest.raises(xd.XlaDataError, match=r"there is an index of format 3.*Upgrade"):

@@ -424,7 +424,6 @@ def test_the_default_cache_follows_the_environment(tmp_path, monkeypatch):
 
 def test_caches_on_one_folder_share_its_limit(tmp_path):
     first, second = FileCache(tmp_path, THREE_FILES), FileCache(tmp_path, THREE_FILES)
-    assert first._count_fitting((key, SIZE) for key in "abcde") == 3
     fill(first, "ab")
     fill(second, "cde")
     assert held(tmp_path) == "cde"

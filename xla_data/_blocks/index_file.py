@@ -107,16 +107,20 @@ def facts_length(data: bytes) -> int:
     return _START.size + int.from_bytes(data[12:16], "little") + _CRC.size
 
 
+def check_version(version: int, known: int, where: str) -> None:
+    if version > known:
+        raise StorageError(
+            f"{where} is an index of format {version}, and this xla_data reads up to format "
+            f"{known} there. Upgrade xla_data, or delete the index to have it built again."
+        )
+
+
 def read_facts(data: bytes, where: str) -> dict[str, Any] | None:
     """None if they are damaged. Every version keeps this start, so damage is not taken for one."""
     end = facts_length(data) - _CRC.size
     if data[end : end + _CRC.size] != _CRC.pack(zlib.crc32(data[:end])) or data[:8] != _MAGIC:
         return None
-    if (version := _START.unpack_from(data)[1]) > VERSION:
-        raise StorageError(
-            f"{where} is an index of format {version}, and this xla_data reads up to format "
-            f"{VERSION}. Upgrade xla_data, or delete the index to have it built again."
-        )
+    check_version(_START.unpack_from(data)[1], VERSION, where)
     return dict(json.loads(data[_START.size : end]))
 
 

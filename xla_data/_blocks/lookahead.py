@@ -121,11 +121,15 @@ class BlockLookahead:
                     self._walk(self._next)
                     self._next += 1
         finally:
-            for fetches in [*self._in_use.values(), *(each for _, each in self._finished)]:
-                for task in fetches.values():
-                    task.cancel()
+            held = [*self._in_use.values(), *(each for _, each in self._finished)]
+            tasks = [task for fetches in held for task in fetches.values()]
             self._in_use.clear()
             self._finished.clear()
+            for task in tasks:
+                task.cancel()
+            # Whoever closes a loader may next delete the cache's folder.
+            for task in tasks:
+                task.wait()
 
     def _wait_for_room(self) -> bool:
         """Lets go of what past batches needed, until the next may be fetched. False once closed."""

@@ -65,7 +65,7 @@ class TFRecordIndexes(Indexes):
     def _decode_released(
         self, number: int, data: bytes, where: str, whole: bool = True
     ) -> FileIndex | None:
-        index = released_index.decode(data, stamped(self.files[number]), whole=whole)
+        index = released_index.decode(data, where, stamped(self.files[number]), whole=whole)
         return index if index is not None and self._is_usable(index) else None
 
     def _look_up(self, published: dict[str, StoredFile], number: int) -> None:

@@ -87,8 +87,11 @@ class Parser:
         names_in_data = names_in_data or self._names_in_data
         if self._names_checked or names_in_data is None or not len(selection):
             return
-        names = {row[0] for row in _core.survey(selection)}
-        wanted = [column.name for column in self._columns if column.fallback is None]
+        found = _core.survey(selection)
+        names, has_lists = {row[0] for row in found}, any(row[1] for row in found)
+        # Plain Examples have no feature lists, so there is no name to misspell.
+        columns = [column for column in self._columns if has_lists or not column.is_list]
+        wanted = [column.name for column in columns if column.fallback is None]
         if not names.issuperset(wanted):
             more, records = names_in_data()
             names |= more
