@@ -33,7 +33,7 @@ class JaxBackend:
         self.shapes = ShapeMonitor()
         self._batch_dim = batch_dim
         shardings = _shardings_in(device)
-        self._first = next(filter(None, shardings))
+        self._first: Any = next(filter(None, shardings))
         needed = host_share(device, batch_dim)
         hosts = len({one.process_index for one in self._first.device_set})
         self._share = Share() if needed is None else rows_held(share, needed, hosts)

@@ -111,7 +111,9 @@ def _row_parts(spec: ShardingSpec | None, batch_dim: int) -> tuple[list[int], in
     if spec is None or not entry or entry[0] is None:
         return [0], 1
     names = entry[0] if isinstance(entry[0], tuple) else entry
-    axes = [spec.mesh.get_axis_name_idx(name) if isinstance(name, str) else name for name in names]
+    axes: list[Any] = [
+        spec.mesh.get_axis_name_idx(name) if isinstance(name, str) else name for name in names
+    ]
     grid = np.moveaxis(spec.mesh.get_logical_mesh(), axes, range(len(axes)))
     holders = grid.reshape(np.prod(grid.shape[: len(axes)]), -1)  # (part, replica)
     part_of = {device: part for part, row in enumerate(holders.tolist()) for device in row}

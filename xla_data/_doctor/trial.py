@@ -68,8 +68,7 @@ def findings(runtime: Runtime, folder: str) -> Iterator[dict[str, Any]]:
     step = _step(runtime)
 
     def loader() -> DataLoader:
-        options = {"global_batch_size": size, "shuffle": True, "seed": 0}
-        return DataLoader(dataset, **options, **runtime.placement)
+        return DataLoader(dataset, global_batch_size=size, shuffle=True, **runtime.placement)
 
     def read_back(batches: list[Any]) -> Table:
         return {name: np.concatenate([runtime.gather(b[name]) for b in batches]) for name in table}
@@ -97,7 +96,7 @@ def findings(runtime: Runtime, folder: str) -> Iterator[dict[str, Any]]:
 
 def _write_records(folder: str, rows: int) -> tuple[Table, TFRecordDataset]:
     rng = np.random.default_rng(0)
-    table = {
+    table: Table = {
         "id": np.arange(rows),
         "tokens": rng.integers(2**31, size=(rows, _COLUMNS)),
         "values": rng.random((rows, _COLUMNS), np.float32),

@@ -70,7 +70,8 @@ class _Popen(popen_forkserver.Popen):
         finally:
             context.set_spawning_popen(None)
         self.sentinel, pipe = _server.connect_to_new_process(self._fds)  # type: ignore[attr-defined]
-        self.finalizer = util.Finalize(self, util.close_fds, (pipe, self.sentinel))
+        close = util.close_fds  # type: ignore[attr-defined]
+        self.finalizer = util.Finalize(self, close, (pipe, self.sentinel))
         with open(pipe, "wb", closefd=False) as stream:
             stream.write(message.getbuffer())
         self.pid = forkserver.read_signed(self.sentinel)
@@ -79,7 +80,7 @@ class _Popen(popen_forkserver.Popen):
 class ServedProcess(context.ForkServerProcess):
     """It has the parent's present environment, as a fork would, but leaves the parent its TPU."""
 
-    _Popen = _Popen  # type: ignore[assignment]
+    _Popen = _Popen
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)

@@ -25,7 +25,7 @@ class StockWrapper:
         return start() if wrapper is None else _reporting(start, wrapper._exception_queue.put)
 
     def refuse_state_if_ahead(self) -> None:
-        wrapper = self._wrapper and self._wrapper()
+        wrapper = None if self._wrapper is None else self._wrapper()
         if wrapper is None or wrapper._done or wrapper is _reading_here():
             return
         uploaded = [each.queue for each in wrapper._queues.values()]

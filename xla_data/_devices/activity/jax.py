@@ -14,10 +14,10 @@ from xla_data._devices.activity.protocol import Interval, Observed
 _compiles: list[Interval] = []
 
 
-def _note(event: str, seconds: float, **_: Any) -> None:
+def _note(event: str, duration_secs: float, **_: Any) -> None:
     if event == "/jax/core/compile/backend_compile_duration":
         now = time.monotonic()
-        _compiles.append((now - seconds, now))
+        _compiles.append((now - duration_secs, now))
 
 
 jax.monitoring.register_event_duration_secs_listener(_note)
@@ -41,7 +41,9 @@ class JaxActivity:
         result = step(batch)
         end, cpu = time.monotonic(), time.thread_time() - cpu_start
         # A step may keep its new state to itself, or wrap it as torchax does.
-        arrays = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
+        arrays: list[Any] = [
+            leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)
+        ]
         pending = [a for a in arrays or jax.live_arrays() if not (a.is_deleted() or a.is_ready())]
         if pending:
             self._launched.put((end, pending))
