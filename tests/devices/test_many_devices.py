@@ -49,6 +49,12 @@ def test_each_replica_gets_its_slice_on_its_device(launcher, request):
         assert seen["wrapped"] == seen["own sampler"] == {"batches": strided, "devices": devices}
 
 
+def test_replicas_may_share_a_loader_that_was_built_before_them(launch):
+    for seen in (launch[str(rank)] for rank in range(4)):
+        assert seen["early"] == seen["wrapped early"] == seen["direct"]
+        assert seen["epoch"] == 1
+
+
 def test_gloo_sums_every_sample_once(torchrun):
     assert [torchrun[str(rank)]["total"] for rank in range(4)] == [sum(range(24))] * 4
 

@@ -1,5 +1,6 @@
 """Given a foreign dataset and torch's arguments, the batches are those of torch's loader."""
 
+import copy
 import inspect
 import itertools
 import pickle
@@ -22,6 +23,7 @@ from tests.loading.samples import (
     LazySampler,
     Noisy,
     Numbers,
+    Ours,
     mark_dataset,
     noisy_collate,
     plain,
@@ -314,3 +316,116 @@ def test_a_loader_pickles_with_its_position():
     batches = iter(loader)
     next(batches)
     assert plain(list(pickle.loads(pickle.dumps(loader)))) == plain(list(batches))
+
+
+def test_the_class_takes_a_type_argument():
+    class Typed(xd.DataLoader[torch.Tensor]):
+        pass
+
+    assert plain(list(Typed([1, 2], 2))) == plain([torch.tensor([1, 2])])
+
+
+class Labelled(xd.DataLoader):
+    def __init__(self, dataset, label, **options):
+        self.device = "elsewhere"
+        super().__init__(dataset, **options)
+        self.label, self.seed, self.steps = label, "own", "own"
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+@pytest.mark.parametrize("options", [{}, {"seed": 0, "shuffle": True}])
+def test_a_copy_keeps_attributes_and_has_a_position_of_its_own(clone, options):
+    loader = Labelled(Numbers(8), "train", batch_size=2, **options)
+    loader.timeout = 9
+    first = list(loader)
+    twin = clone(loader)
+    assert (type(twin), twin.label, twin.device, twin.timeout) == (
+        Labelled,
+        "train",
+        "elsewhere",
+        9,
+    )
+    second = list(twin)
+    if options:
+        twin.sampler.set_epoch(0)
+        assert plain(list(twin)) == plain(first) != plain(second)
+    assert plain(list(loader)) == plain(second)
+
+
+class Repeat:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from iter(self.sampler)
+
+
+def repeating(kind):
+    """As YOLO's InfiniteDataLoader and timm's MultiEpochsDataLoader."""
+
+    class Repeating(kind):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self._DataLoader__initialized = False
+            self.batch_sampler = Repeat(self.batch_sampler)
+            self._DataLoader__initialized = True
+            self.iterator = self._get_iterator()
+
+        def __len__(self):
+            return len(self.batch_sampler.sampler)
+
+        def __iter__(self):
+            for _ in range(len(self)):
+                yield next(self.iterator)
+
+    return Repeating
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_subclass_may_repeat_its_sampler_for_ever(workers):
+    def build():
+        return {"dataset": Noisy(7), "batch_size": 3, "shuffle": True, "num_workers": workers}
+
+    assert story(repeating(xd.DataLoader), build) == story(repeating(data.DataLoader), build)
+
+
+def test_a_repeated_sampler_of_ours_goes_through_the_epochs():
+    options = {"global_batch_size": 4, "shuffle": True, "rank": 1, "world_size": 2}
+    loaders = [kind(Ours(12), **options) for kind in (xd.DataLoader, repeating(xd.DataLoader))]
+    usual, repeated = (plain([list(loader) for _ in range(3)]) for loader in loaders)
+    assert repeated == usual
+
+
+@pytest.mark.parametrize("make", [Numbers, Ours])
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_replaced_sampler_decides_the_samples(make, whole):
+    seen = []
+    for rank in range(2):
+        loader = xd.DataLoader(make(12), 3, shuffle=True, collate_fn=list, executor="thread")
+        list(loader)
+        sampler = data.DistributedSampler(range(12), 2, rank)
+        if whole:
+            object.__setattr__(loader, "batch_sampler", data.BatchSampler(sampler, 3, False))
+        else:
+            loader.batch_sampler.sampler = sampler
+        assert len(loader) == 2
+        seen += [row["index"] if make is Ours else row for batch in loader for row in batch]
+    assert sorted(seen) == list(range(12))
+
+
+class Unsharded(data.IterableDataset):
+    def __iter__(self):
+        return iter(range(6))
+
+    def __len__(self):
+        return 6
+
+
+def test_an_iterable_that_exceeds_its_length_causes_a_warning(recwarn):
+    for workers, warnings in ((1, 0), (2, 1)):
+        loader = xd.DataLoader(Unsharded(), num_workers=workers)
+        assert (len(loader), len(list(loader))) == (6, 6 * workers)
+        assert sum("was reported to be 6" in str(each.message) for each in recwarn) == warnings

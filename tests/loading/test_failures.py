@@ -17,7 +17,7 @@ import torch
 import xla_data as xd
 from tests.loading.samples import Counting, Numbers, Ours, helpers
 from tests.support.fresh import run_reporting
-from xla_data._loader import pipeline
+from xla_data._loader import tuner
 
 EVERYWHERE = [
     {},
@@ -312,7 +312,7 @@ def test_memory_and_descriptors_are_flat_over_passes_with_worker_processes(persi
 
 @pytest.mark.parametrize(("max_bytes", "most"), [(2**30, 16), (3 * 4000, 3)])
 def test_loading_ahead_is_bounded_in_batches_and_in_bytes(monkeypatch, max_bytes, most):
-    monkeypatch.setattr(pipeline, "MAX_BYTES", max_bytes)
+    monkeypatch.setattr(tuner, "MAX_BYTES", max_bytes)
     reached = threading.Event()
     dataset = Numbers(100, lambda index: index == most and reached.set())
     options = {"executor": "thread", "num_workers": 2, "prefetch_factor": 8}

@@ -7,6 +7,7 @@ import torch
 from torch.utils import data
 
 import xla_data as xd
+from tests.frozen import loader_states
 from tests.loading.samples import (
     Bookmarked,
     Counting,
@@ -292,3 +293,176 @@ def test_a_state_is_small(options):
     loader = xd.DataLoader(Numbers(10**6), 4, shuffle=True, **options)
     next(iter(loader))
     assert len(json.dumps(loader.state_dict())) < 500
+
+
+def seeded_generator():
+    return torch.Generator().manual_seed(random.randrange(99))
+
+
+def stateful_distributed():
+    from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+    return {"sampler": StatefulDistributedSampler(range(14), 2, 1)}
+
+
+def stateful_random():
+    from torchdata.stateful_dataloader.sampler import RandomSampler
+
+    return {"sampler": RandomSampler(range(14), generator=seeded_generator())}
+
+
+SAMPLERS = {
+    "generator": lambda: {"shuffle": True, "generator": seeded_generator()},
+    "own generator": lambda: {
+        "sampler": data.RandomSampler(range(14), generator=seeded_generator())
+    },
+    "weighted": lambda: {
+        "sampler": data.WeightedRandomSampler([1] * 14, 8, generator=seeded_generator())
+    },
+    "distributed": lambda: {"sampler": data.DistributedSampler(range(14), 2, 1)},
+    "torchdata's distributed": stateful_distributed,
+    "torchdata's random": stateful_random,
+    "cursor": lambda: {"sampler": Cursor(14)},
+}
+
+
+def assert_resumes_at_the_end_of_an_epoch(build):
+    def passes(loader, epochs):
+        return [loader.set_epoch(epoch) or [plain(batch) for batch in loader] for epoch in epochs]
+
+    seed_everything(0)
+    loader = build()
+    for _ in loader:
+        inside = through_json(loader.state_dict())
+    after = through_json(loader.state_dict())
+    expected = passes(loader, [1, 2])
+    assert all(expected)
+    assert passes(resumed(build, after), [1, 2]) == expected
+    assert passes(resumed(build, inside), [0, 1, 2]) == [[], *expected]
+    assert passes(resumed(build, inside), [1, 2]) == expected
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"drop_last": True, "num_workers": 1}, {"num_workers": 1, "persistent_workers": True}],
+)
+def test_resume_is_exact_at_an_epochs_end(name, options):
+    assert_resumes_at_the_end_of_an_epoch(
+        lambda: xd.DataLoader(Numbers(14), 4, **SAMPLERS[name](), **options)
+    )
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_random_numbers_are_exact_after_an_epochs_end(persistent):
+    options = {"num_workers": 2, "persistent_workers": persistent}
+    assert_resumes_at_the_end_of_an_epoch(
+        lambda: xd.DataLoader(Noisy(14), 3, **SAMPLERS["generator"](), **options)
+    )
+
+
+class Curriculum(Numbers):
+    calls = 0
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return index, self.calls
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "options"),
+    [
+        (lambda dataset: dataset, {}),
+        (lambda dataset: data.Subset(dataset, range(6)), {"device": "cpu", "seed": 0}),
+        (xd.as_dataset, {"executor": "thread"}),
+        (lambda dataset: dataset, {"num_workers": 2}),
+        (lambda dataset: dataset, {"num_workers": 2, "persistent_workers": True}),
+    ],
+)
+def test_a_map_style_datasets_own_state_counts(wrap, options):
+    def build():
+        return xd.DataLoader(wrap(Curriculum(6)), 2, **options)
+
+    assert_resumes_at_every_step(build, every=3 if "num_workers" in options else 1)
+    assert_resumes_at_the_end_of_an_epoch(build)
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 0}])
+@pytest.mark.parametrize(
+    "make",
+    [
+        list,
+        lambda order: data.TensorDataset(torch.tensor(order)),
+        lambda order: data.Subset(Numbers(50), order),
+        lambda order: data.Subset(xd.as_dataset(range(50)), order),
+        lambda order: xd.as_dataset(order).map(abs),
+    ],
+)
+def test_a_state_resumes_on_a_copy_of_the_data_and_not_on_other_data(make, options):
+    def build(order):
+        return xd.DataLoader(make(order), 5, shuffle=True, num_workers=0, **options)
+
+    state, rest = record(build([*range(50)]))[4]
+    assert [plain(batch) for batch in resumed(lambda: build([*range(50)]), state)] == rest
+    with pytest.raises(xd.XlaDataError, match="belongs to other data"):
+        build([*range(50)][::-1]).load_state_dict(state)
+    del state["content"]
+    build([*range(50)][::-1]).load_state_dict(state)
+
+
+def join_job(monkeypatch, rank, world_size=2):
+    for name, value in {"TORCHELASTIC_RUN_ID": "x", "RANK": rank, "WORLD_SIZE": world_size}.items():
+        monkeypatch.setenv(name, str(value))
+
+
+def test_a_list_of_all_ranks_states_resumes_a_plan_on_any_world_size():
+    def build(rank=0, world_size=1):
+        place = {"rank": rank, "world_size": world_size}
+        return xd.DataLoader(Ours(24), global_batch_size=6, shuffle=True, **place)
+
+    ranks = [record(build(rank, 2)) for rank in range(2)]
+    loader = resumed(build, [ranks[0][2][0], ranks[1][2][0]])
+    assert [plain(batch) for batch in loader] == record(build())[2][1]
+    with pytest.raises(xd.XlaDataError, match="not saved together"):
+        build().load_state_dict([ranks[0][2][0], ranks[1][3][0]])
+
+
+def test_ranks_that_were_seeded_apart_each_need_their_own_state(monkeypatch):
+    def build(rank):
+        join_job(monkeypatch, rank)
+        generator = torch.Generator().manual_seed(rank)
+        return xd.DataLoader(Numbers(12), 3, shuffle=True, generator=generator)
+
+    states, rests = zip(*(record(build(rank))[2] for rank in range(2)), strict=True)
+    assert [plain(batch) for batch in resumed(lambda: build(1), states)] == rests[1]
+    with pytest.raises(xd.XlaDataError, match=r"state of rank 0.*list of all ranks"):
+        build(1).load_state_dict(states[0])
+
+
+def test_a_loader_built_and_restored_before_the_job_starts_finds_its_rank(monkeypatch):
+    def build(**place):
+        return xd.DataLoader(Ours(24), global_batch_size=6, shuffle=True, **place)
+
+    state, rest = record(build(rank=1, world_size=2))[2]
+    loader = resumed(build, state)
+    assert len(loader) == 4
+    join_job(monkeypatch, 1)
+    assert [plain(batch) for batch in loader] == rest
+    assert loader.batch_size == loader.batch_sampler.batch_size == 3
+
+
+@pytest.mark.parametrize(
+    ("version", "name"), [(v, name) for v, names in loader_states.LOADERS.items() for name in names]
+)
+def test_a_frozen_state_resumes_exactly(version, name):
+    frozen = json.loads(loader_states.FILE.read_text())[name]
+    assert frozen["state"]["version"] == version
+    build = loader_states.LOADERS[version][name]
+    loader = resumed(build, resumed(build, frozen["state"]).state_dict())
+    assert [loader_states.ids(loader) for _ in range(2)] == frozen["passes"]

@@ -125,6 +125,11 @@ def split_device(device: Device, input_sharding: Any) -> tuple[Any, Any]:
     return target, input_sharding
 
 
+def replicas_are_threads() -> bool:
+    """Whether this process runs several XLA replicas, as on TPU v2 and v3."""
+    return sys.modules.get("torch_xla") is not None and bool(_load("xla").replicas_are_threads())
+
+
 def parse_device(device: Device) -> Any:
     """A torch device, or None, or JAX's own objects as they are."""
     if device is None or is_jax(device):

@@ -15,6 +15,10 @@ T = TypeVar("T")
 GRACE_SECONDS = 5.0
 
 
+class Several(list[T]):
+    """Items that a source gives in one go. All of them are queued, even beyond the depth."""
+
+
 class Feed(Generic[T]):
     """Reads `source` while fewer than `depth` items and fewer than `max_bytes` are waiting.
 
@@ -27,7 +31,7 @@ class Feed(Generic[T]):
 
     def __init__(
         self,
-        source: Iterator[T],
+        source: Iterator[T | Several[T]],
         depth: int,
         max_bytes: int,
         size_of: Callable[[T], int],
@@ -37,13 +41,15 @@ class Feed(Generic[T]):
         self.ready: deque[tuple[T, int]] = deque()
         self.stopped = False
         self._thread: threading.Thread | None = None
-        self._source: Iterator[T] | None = source
+        self._source: Iterator[T | Several[T]] | None = source
         self._depth = depth
         self._max_bytes = max_bytes
         self._size_of = size_of
         self._interrupt = interrupt
         self._name = name
-        self._nbytes = 0
+        # Each is written by one thread only, so that `take` needs no lock.
+        self._bytes_put = self._bytes_taken = 0
+        self._waits_for_room = False
         self._running = False
         self._failure: BaseException | None = None
         self._changed = threading.Condition()
@@ -80,15 +86,21 @@ class Feed(Generic[T]):
 
     def take(self) -> T | None:
         """Call this after `wait`. None marks the end."""
-        with self._changed:
-            if self.ready:
-                item, nbytes = self.ready.popleft()
-                self._nbytes -= nbytes
+        try:
+            item, nbytes = self.ready.popleft()
+        except IndexError:
+            self._raise_failure()
+            return None
+        self._bytes_taken += nbytes
+        if self._waits_for_room and len(self.ready) < self._depth:
+            with self._changed:
                 self._changed.notify()
-                return item
+        return item
+
+    def _raise_failure(self) -> None:
         failure, self._failure = self._failure, None
         if failure is None:
-            return None
+            return
         self._join(None)
         try:
             raise failure
@@ -133,21 +145,26 @@ class Feed(Generic[T]):
 
     def _has_room(self) -> bool:
         with self._changed:
+            self._waits_for_room = True
             while not self.stopped and (
-                len(self.ready) >= self._depth or self._nbytes >= self._max_bytes
+                len(self.ready) >= self._depth
+                or self._bytes_put - self._bytes_taken >= self._max_bytes
             ):
                 self._changed.wait()
+            self._waits_for_room = False
         return not self.stopped
 
     def _read_one(self) -> bool:
         item = next(self._source, None) if self._source is not None else None
         if item is None:
             return False
-        nbytes = self._size_of(item)
+        sized = [
+            (one, self._size_of(one)) for one in (item if isinstance(item, Several) else [item])
+        ]
         with self._changed:
             if not self.stopped:
-                self.ready.append((item, nbytes))
-                self._nbytes += nbytes
+                self._bytes_put += sum(nbytes for _, nbytes in sized)
+                self.ready += sized
                 self._changed.notify()
         return True
 

@@ -4,16 +4,17 @@ import math
 import threading
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import attrgetter
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from xla_data._devices.feed import Feed, stop_feeds_at_exit
+from xla_data._devices.feed import Feed, Several, stop_feeds_at_exit
 from xla_data._devices.protocol import UPLOAD_THREAD, Backend
 from xla_data._devices.stalls import stall_seconds, timeout_error
-from xla_data._devices.trees import flatten
+from xla_data._devices.trees import Flat, flatten
 from xla_data._errors import UsageError, XlaDataWarning
 from xla_data._profiler import annotate
 from xla_data._timing import Span
@@ -22,6 +23,8 @@ Tag = TypeVar("Tag")
 
 MAX_BYTES = 256 * 2**20
 _ABORT_JOIN_SECONDS = 0.5
+# Each upload takes the GIL from the training loop twice, so small batches go several at a time.
+_GROUP_BATCHES, _GROUP_BYTES = 4, 8 << 20
 
 
 class _Uploaded(NamedTuple):
@@ -30,37 +33,74 @@ class _Uploaded(NamedTuple):
     nbytes: int
     span: Span
     shape_change: str | None
+    host: Flat | None
+    """Kept for the consumer to free, where that would cost the uploading thread the GIL."""
 
 
 class _Uploader:
     """Uploads each batch of a source. Not a generator, since it must go on after an error."""
 
-    def __init__(self, source: Iterator[tuple[Any, Any]], backend: Backend) -> None:
+    def __init__(
+        self,
+        source: Iterator[tuple[Any, Any]],
+        backend: Backend,
+        has_ready: Callable[[], bool] | None,
+    ) -> None:
         self.busy_since: float | None = None
         self.cancelled = False
         self._source = source
         self._backend = backend
+        self._group_size = 1
+        self._has_ready = has_ready if hasattr(backend, "upload_many") else None
+        self._singly: deque[tuple[Any, Any]] = deque()
 
     def __iter__(self) -> "_Uploader":
         return self
 
-    def __next__(self) -> _Uploaded:
-        batch, tag = next(self._source)
+    def __next__(self) -> Several[_Uploaded]:
+        if self._singly:
+            return self._upload([self._singly.popleft()])
+        group, has_ready = [next(self._source)], self._has_ready
+        while has_ready and len(group) < self._group_size and has_ready():
+            group.append(next(self._source))
         if self.cancelled:
             raise StopIteration
-        backend = self._backend
+        try:
+            return self._upload(group)
+        except Exception:
+            if len(group) == 1:
+                raise
+        self._singly += group  # So that the error comes in its batch's turn.
+        return next(self)
+
+    def _upload(self, group: list[tuple[Any, Any]]) -> Several[_Uploaded]:
+        backend: Any = self._backend
         start = self.busy_since = monotonic()
         try:
-            flat = flatten(batch)
-            change = backend.shapes.change_in(flat)
+            flats = [flatten(batch) for batch, _ in group]
+            changes = list(map(backend.shapes.change_in, flats))
             with annotate("upload"):
-                batch = backend.upload(batch if backend.device is None else flat)
+                if len(group) > 1:
+                    batches = backend.upload_many(flats)
+                else:
+                    batches = [backend.upload(group[0][0] if backend.device is None else flats[0])]
         except StopIteration as error:
             # From a DataWrapper's code, say. In the consumer it would pass for the epoch's end.
             raise RuntimeError("Uploading a batch raised StopIteration") from error
         finally:
             self.busy_since = None
-        return _Uploaded(batch, tag, flat.nbytes, Span("upload", start, monotonic()), change)
+        each = (monotonic() - start) / len(group)
+        uploaded: Several[_Uploaded] = Several()
+        for number, flat in enumerate(flats):
+            span = Span("upload", start + number * each, start + (number + 1) * each)
+            # Freeing a tensor releases the GIL, which a busy training loop then keeps for 5 ms.
+            host = flat if self._has_ready and flat.nbytes <= _GROUP_BYTES else None
+            tag = group[number][1]
+            uploaded.append(
+                _Uploaded(batches[number], tag, flat.nbytes, span, changes[number], host)
+            )
+        self._group_size = min(_GROUP_BATCHES, _GROUP_BYTES // max(1, flats[-1].nbytes))
+        return uploaded
 
     def cancel(self, interrupt: Callable[[], None] | None) -> None:
         self.cancelled = True
@@ -68,7 +108,8 @@ class _Uploader:
             interrupt()
 
     def close(self) -> None:
-        source, self._source = self._source, iter(())
+        self._singly.clear()
+        source, self._source, self._has_ready = self._source, iter(()), None
         if close := getattr(source, "close", None):
             close()
 
@@ -80,6 +121,8 @@ class Prefetcher(Generic[Tag]):
       `max_bytes` are waiting, and uploads each batch before it asks for the next.
     - With `ahead=False` there is no thread until `read_ahead()`: the caller reads and uploads each
       batch as it asks for it, while the device runs the step before.
+    - `has_ready` says that the source would give a batch at once, in memory of its own. Small
+      batches then go several to an upload, where the backend has `upload_many`.
     - `timeout` covers uploads only. The source times its own reads, since it knows their stages.
     - A step is ended before every `batches_per_execution`-th batch and after the last.
     - An error is raised after the batches that precede it, and stops the thread. The next call
@@ -101,6 +144,7 @@ class Prefetcher(Generic[Tag]):
         source_reports_stalls: bool = False,
         timeout: float = 0,
         ahead: bool = True,
+        has_ready: Callable[[], bool] | None = None,
     ) -> None:
         self.last_upload = Span("upload", 0.0, 0.0)
         """When the batch that was handed over last was uploaded."""
@@ -116,7 +160,7 @@ class Prefetcher(Generic[Tag]):
         self._timeout = timeout or math.inf
         self._ahead = False
         self._interrupted = False
-        self._uploader = uploader = _Uploader(source, backend)
+        self._uploader = uploader = _Uploader(source, backend, has_ready)
         cancel = partial(uploader.cancel, interrupt)
         feed = Feed(uploader, depth, max_bytes, attrgetter("nbytes"), cancel, UPLOAD_THREAD)
         self._feed = feed

@@ -1,5 +1,6 @@
 """The backend for torch_xla's devices. Importing this module loads torch_xla."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from xla_data._devices.protocol import inside_another_loader
 from xla_data._devices.shapes import ShapeMonitor
 from xla_data._devices.sharding import InputSharding, needed_share
 from xla_data._devices.single_threaded_copy import SingleThreadedCopy
-from xla_data._devices.trees import Path, field_name, flatten
+from xla_data._devices.trees import Flat, Path, field_name, flatten
 from xla_data._errors import UsageError
 from xla_data._order.share import Share
 
@@ -38,26 +39,36 @@ class XlaBackend:
             self._sharding = InputSharding(input_sharding, batch_dim=batch_dim, share=share)
 
     def upload(self, batch: Any) -> Any:
-        flat = flatten(batch)
-        tensors = list(flat.tensors)
-        to_upload = [index for index, tensor in enumerate(tensors) if tensor.device != self.device]
-        if not to_upload:
-            return flat.rebuild(tensors)
-        with SingleThreadedCopy(flat.nbytes):
-            ready = [_uploadable(tensors[index], flat.paths[index]) for index in to_upload]
-            shardings = None
-            if self._sharding is not None:
-                ready, shardings = self._sharding.apply(
-                    flat, dict(zip(to_upload, ready, strict=True))
-                )
+        return self.upload_many([flatten(batch)])[0]
+
+    def upload_many(self, flats: Sequence[Flat]) -> list[Any]:
+        """One transfer for all the tensors of several batches."""
+        device, batches = self.device, [list(flat.tensors) for flat in flats]
+        places: list[tuple[list[torch.Tensor], int]] = []
+        ready: list[torch.Tensor] = []
+        shardings: list[Any] = []
+        with SingleThreadedCopy(max(flat.nbytes for flat in flats)):
+            for flat, tensors in zip(flats, batches, strict=True):
+                own = {
+                    index: _uploadable(tensor, flat.paths[index])
+                    for index, tensor in enumerate(tensors)
+                    if tensor.is_cpu or tensor.device != device
+                }
+                places += [(tensors, index) for index in own]
+                if self._sharding is None or not own:
+                    ready += own.values()
+                else:
+                    arranged, specs = self._sharding.apply(flat, own)
+                    ready += arranged
+                    shardings += specs
             # The call beneath `send_cpu_data_to_device`, which takes one spec for all and walks
             # the batch twice. Unlike `Tensor.to`, it sends 0-d values as data, not as constants.
-            sent = torch_xla._XLAC._xla_tensors_from_aten(
-                ready, [self._name] * len(ready), shardings
+            sent = ready and torch_xla._XLAC._xla_tensors_from_aten(
+                ready, [self._name] * len(ready), shardings or None
             )
-        for index, tensor in zip(to_upload, sent, strict=True):
+        for (tensors, index), tensor in zip(places, sent, strict=True):
             tensors[index] = _with_class_of(tensors[index], tensor)
-        return flat.rebuild(tensors)
+        return [flat.rebuild(tensors) for flat, tensors in zip(flats, batches, strict=True)]
 
     def record_use(self, batch: Any) -> None:
         pass
@@ -87,6 +98,11 @@ def replica(*, start_runtime: bool) -> tuple[int, int]:
         return xr.process_index(), xr.process_count()
     world_size = xr.world_size()
     return (xr.global_ordinal(), world_size) if world_size > 1 else (0, 1)
+
+
+def replicas_are_threads() -> bool:
+    several = replica(start_runtime=False)[1] > 1
+    return several and not xr.is_spmd() and xr.addressable_device_count() > 1
 
 
 def host_share(input_sharding: Any, batch_dim: int) -> Share | None:

@@ -1,9 +1,12 @@
 """Runs tasks inside this process: on threads of their own, or on whichever thread waits."""
 
+import itertools
 import threading
 from collections import deque
+from collections.abc import Sequence
 from queue import SimpleQueue
 from time import monotonic
+from typing import Any
 
 from xla_data._executors.protocol import Job, Outcome, Task, in_stage
 from xla_data._profiler import annotator
@@ -17,17 +20,15 @@ _QUICK_SECONDS = 0.001
 class _Pending:
     __slots__ = ("done", "executor", "outcome", "task", "trace")
 
-    def __init__(self, task: Task, executor: "ThreadExecutor") -> None:
+    def __init__(self, task: Task, executor: "ThreadExecutor", trace: Trace, done: Any) -> None:
         self.task = task
         self.executor = executor
         self.outcome: Outcome | None = None
-        self.trace = Trace(annotator())
-        # A bare lock is the cheapest way to wake one thread once; an Event costs ten times more.
-        self.done = threading.Lock()
-        self.done.acquire()
+        self.trace = trace
+        self.done = done
 
     def wait(self, seconds: float) -> Outcome | None:
-        if self.outcome is None:
+        if self.outcome is None and seconds:
             self.executor.coalesce_wakeups()
         if self.outcome is None and self.done.acquire(timeout=seconds):
             self.done.release()
@@ -42,23 +43,43 @@ class ThreadExecutor:
 
     def __init__(self, job: Job, workers: int) -> None:
         self._job = job
-        self._queue: SimpleQueue[_Pending | None] = SimpleQueue()
+        self._queue: SimpleQueue[list[_Pending] | None] = SimpleQueue()
         self._closed = False
         self._quick = False
-        self._latest: deque[threading.Lock] = deque(maxlen=3 * workers)
+        self._latest: deque[threading.Lock] = deque(maxlen=0)
         self._grace = GRACE_SECONDS
-        self._threads = [
-            threading.Thread(target=self._work, name=f"xla_data-worker-{number}", daemon=True)
-            for number in range(workers)
-        ]
-        for thread in self._threads:
+        self._threads: list[threading.Thread] = []
+        self._workers = 0
+        self._numbers = itertools.count()
+        self.resize(workers)
+
+    def resize(self, workers: int) -> None:
+        """Threads that are too many end after the tasks submitted so far."""
+        if workers == self._workers or self._closed:
+            return
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        self._latest = deque(maxlen=3 * workers)
+        for _ in range(workers, self._workers):
+            self._queue.put(None)
+        for _ in range(self._workers, workers):
+            name = f"xla_data-worker-{next(self._numbers)}"
+            thread = threading.Thread(target=self._work, name=name, daemon=True)
             thread.start()
+            self._threads.append(thread)
+        self._workers = workers
 
     def submit(self, task: Task) -> _Pending:
-        result = _Pending(task, self)
-        self._latest.append(result.done)
-        self._queue.put(result)
-        return result
+        return self.submit_together([task])[0]
+
+    def submit_together(self, tasks: Sequence[Task]) -> list[_Pending]:
+        """One thread does them all. Several need a job that has `together`."""
+        # A bare lock is the cheapest way to wake one thread once; an Event costs ten times more.
+        trace, done = Trace(annotator()), threading.Lock()
+        done.acquire()
+        results = [_Pending(task, self, trace, done) for task in tasks]
+        self._latest.append(done)
+        self._queue.put(results)
+        return results
 
     def coalesce_wakeups(self) -> None:
         """Where batches are quick, sleeps through several: each waking costs a tenth of one."""
@@ -84,13 +105,23 @@ class ThreadExecutor:
                 thread.join(max(0.0, deadline - monotonic()))
 
     def _work(self) -> None:
-        while (result := self._queue.get()) is not None:
+        while (results := self._queue.get()) is not None:
             if not self._closed:
-                start = monotonic()
-                result.outcome = self._job(result.task, result.trace)
-                self._quick = monotonic() - start < _QUICK_SECONDS
-            result.done.release()
-            del result  # An idle thread must not keep a batch alive.
+                self._run(results)
+            results[0].done.release()
+            del results  # An idle thread must not keep a batch alive.
+
+    def _run(self, results: list[_Pending]) -> None:
+        job: Any = self._job
+        first, start = results[0], monotonic()
+        if len(results) == 1:
+            first.outcome = job(first.task, first.trace)
+        else:
+            tasks = [result.task for result in results]
+            outcomes = job.together(tasks, first.trace) or map(job, tasks)
+            for result, outcome in zip(results, outcomes, strict=True):
+                result.outcome = outcome
+        self._quick = len(results) == 1 and monotonic() - start < _QUICK_SECONDS
 
 
 class _Deferred:

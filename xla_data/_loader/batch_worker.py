@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from time import monotonic, thread_time
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from xla_data._devices.trees import Flat
 from xla_data._errors import WorkerError
 from xla_data._executors.failure import Failure
 from xla_data._sources.protocol import Outcome, Reader, Task
-from xla_data._timing import Trace
+from xla_data._timing import RawSpan, Trace
 from xla_data._torch_compat.worker_setup import set_up_worker
 from xla_data._torch_compat.worker_state import StateReporter
 
@@ -68,19 +69,44 @@ class BatchWorker:
         trace = trace or Trace()
         worker = threading.get_ident() if self._number is None else os.getpid()
         outcome = Outcome(trace.spans, trace.counts, worker)
+        times_cpu = self.reader.reads_many and self._number is None
+        start, cpu = monotonic(), thread_time() if times_cpu else 0.0
         with trace:
             trace.switch("read")
             try:
-                self._load(task, outcome)
+                if self._init_error is not None:
+                    raise self._init_error
+                self.reader.read(task, outcome)
+                self._complete(task, outcome)
             except BaseException as error:
                 outcome.batch, outcome.error = None, self._deliverable(error)
             trace.switch(None)
+        outcome.seconds = monotonic() - start
+        outcome.cpu_seconds = thread_time() - cpu if times_cpu else 0.0
         return outcome
 
-    def _load(self, task: Task, outcome: Outcome) -> None:
-        if self._init_error is not None:
-            raise self._init_error
-        self.reader.read(task, outcome)
+    def together(self, tasks: Sequence[Task], trace: Trace) -> list[Outcome] | None:
+        """The outcomes from one call of the dataset, or None if the tasks must run one by one."""
+        start, cpu = monotonic(), thread_time()
+        with trace:
+            trace.switch("read")
+            try:
+                batches = self.reader.read_many(tasks)
+            except Exception:  # Read singly, the error comes in its batch's turn.
+                return None
+            finally:
+                trace.switch(None)
+        count, worker, outcomes = len(tasks), threading.get_ident(), []
+        seconds, cpu = (monotonic() - start) / count, (thread_time() - cpu) / count
+        for number, (task, batch) in enumerate(zip(tasks, batches, strict=True)):
+            spans = [_part_of(span, number, count) for span in trace.spans]
+            outcome = Outcome(spans, {} if number else trace.counts, worker, batch)
+            outcome.samples, outcome.seconds, outcome.cpu_seconds = len(task.keys), seconds, cpu
+            self._complete(task, outcome)
+            outcomes.append(outcome)
+        return outcomes
+
+    def _complete(self, task: Task, outcome: Outcome) -> None:
         if task.mask is not None:
             outcome.samples = int(np.count_nonzero(task.mask))
             outcome.batch = (outcome.batch, torch.from_numpy(task.mask.copy()))
@@ -106,6 +132,12 @@ class BatchWorker:
         if self._number is None:
             return error
         return Failure.standing_for(error, f"DataLoader worker {self._number}")
+
+
+def _part_of(span: RawSpan, number: int, count: int) -> RawSpan:
+    name, start, end = span
+    length = (end - start) / count
+    return name, start + number * length, start + (number + 1) * length
 
 
 def _size_of(batch: Any) -> int:

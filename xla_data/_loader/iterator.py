@@ -23,6 +23,7 @@ from xla_data._loader.batch_worker import BatchWorker
 from xla_data._loader.pipeline import Pipeline
 from xla_data._loader.position import Position, Reading
 from xla_data._loader.stats import Stats
+from xla_data._loader.tuner import Tuner
 from xla_data._loader.watchdog import Watchdog
 from xla_data._loader.workers import IdleWorkers, Workers, WorkerSettings, start_workers
 from xla_data._sources.protocol import Outcome
@@ -30,6 +31,8 @@ from xla_data._torch_compat.rng_probe import RngProbe
 from xla_data._torch_compat.worker_state import ORIGINAL
 
 _DEVICE_DEPTH = 4
+# A loop whose steps are quicker than this has nothing to overlap the next epoch's reading with.
+_SLOW_STEP_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,7 @@ class EpochIterator:
         finally:
             self._pipeline.asked = None
         if self._asks > 1:
-            self._pipeline.loop_computes(asked - self._since)
+            self._pipeline.slow_steps += 1 if asked - self._since > _SLOW_STEP_SECONDS else -1
         now, ready = monotonic(), 0
         if upload is not None:
             outcome.spans.append(upload.last_upload)
@@ -225,8 +228,9 @@ class EpochIterator:
             self._read_ahead_on_one_thread()
         else:
             self._epoch.draw(self._lead)
-            self._pipeline.use(self._assembling(ahead=False) or self._workers, 0)
-            context.stats.describe("inline", 0, 0)
+            tuner = context.idle.tuner(settings, 0)
+            self._pipeline.use(self._assembling(ahead=False) or self._workers, tuner)
+            context.stats.describe("inline", tuner)
             if backend is not None:
                 on_xla = getattr(backend.device, "type", None) == "xla"
                 self._probe = RngProbe(job.reader, on_xla)
@@ -240,23 +244,25 @@ class EpochIterator:
                 source_reports_stalls=True,
                 timeout=context.timeout,
                 ahead=self._probe is None,
+                has_ready=self._pipeline.has_ready if job.reader.native else None,
             )
 
     def _read_ahead(self, kind: str) -> None:
         context, workers = self._context, self._workers
-        prefetch = workers.count * context.workers.prefetch_factor
+        tuner = context.idle.tuner(context.workers, workers.count)
+        workers.resize(tuner.workers)
         self._epoch.draw(self._lead)
         # Without workers, torch's loader leaves its sampler alone until the first batch is wanted.
-        self._lead = self._lead or max(prefetch, _DEVICE_DEPTH)
+        self._lead = self._lead or max(tuner.prefetch, _DEVICE_DEPTH)
         executor, on_last_task = workers.executor, None
         if context.keep_workers == "never" and isinstance(executor, ProcessExecutor):
             on_last_task = executor.wind_down
         into_next_epoch = context.keep_workers != "never" and context.reads_next_epoch
         if (assembling := self._assembling(ahead=True)) is not None:
-            self._pipeline.use(assembling, _DEVICE_DEPTH)
+            self._pipeline.use(assembling, Tuner(1, _DEVICE_DEPTH))
         else:
-            self._pipeline.use(workers, prefetch, on_last_task, into_next_epoch=into_next_epoch)
-        context.stats.describe(kind, workers.count, prefetch)
+            self._pipeline.use(workers, tuner, on_last_task, into_next_epoch=into_next_epoch)
+        context.stats.describe(kind, tuner)
 
     def _assembling(self, *, ahead: bool) -> Workers | None:
         """What makes the batches, if the workers make only their parts."""

@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -14,9 +13,9 @@ from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, Seque
 
 from xla_data import _randomness
 from xla_data._arguments import whole_number
-from xla_data._devices.backend import Device, find_rank, open_backend
+from xla_data._devices.backend import Device, find_rank, open_backend, replicas_are_threads
 from xla_data._devices.gather import gather
-from xla_data._devices.protocol import Backend, inside_another_loader
+from xla_data._devices.protocol import Backend
 from xla_data._errors import UsageError, XlaDataError
 from xla_data._loader.batch_worker import BatchWorker
 from xla_data._loader.changes import digest_of
@@ -24,6 +23,7 @@ from xla_data._loader.choose_source import arrangement, choose_source, our_datas
 from xla_data._loader.frameworks import FrameworkGuard
 from xla_data._loader.iterator import Batches, CountedBatches, EpochContext, EpochIterator
 from xla_data._loader.position import Position
+from xla_data._loader.replicas import per_replica
 from xla_data._loader.stats import Stats
 from xla_data._loader.workers import IdleWorkers, WorkerSettings, choose_workers, default_workers
 from xla_data._ops.collate import collate
@@ -40,7 +40,16 @@ from xla_data._torch_compat.stock_wrapper import StockWrapper
 T_co = TypeVar("T_co", covariant=True)
 
 # What a copy of a loader makes anew: threads, workers, the device's handle, and caches.
-_NOT_COPIED = ("_backend", "_content", "_idle", "_inputs", "_iterators", "_stats", "_wrapper")
+_NOT_COPIED = (
+    "_backend",
+    "_content",
+    "_idle",
+    "_inputs",
+    "_iterators",
+    "_replicas",
+    "_stats",
+    "_wrapper",
+)
 
 
 class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
@@ -137,10 +146,10 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
         if keeps_order:
             self._install_sampler(self._epoch_sampler)
         self._reset()
-        self._built_sharded = batching.world_size > 1
         self._source()
 
     @property
+    @per_replica
     def device(self) -> Any:
         """Where batches go. A subclass may assign it for its own use, which moves no batch."""
         if "device" in vars(self):
@@ -151,9 +160,11 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
     def device(self, device: Any) -> None:
         vars(self)["device"] = device
 
+    @per_replica
     def __iter__(self) -> Batches:  # type: ignore[override]
         return self._wrapper.iterate(self._get_iterator)
 
+    @per_replica
     def __len__(self) -> int:
         """Batches in a whole pass, on this rank."""
         if self._position.steps is not None:
@@ -163,6 +174,7 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
             self._IterableDataset_len_called = len(self.dataset)  # type: ignore[arg-type]
         return source.steps()
 
+    @per_replica
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch, and tells a foreign sampler or dataset that listens.
 
@@ -174,6 +186,7 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
         if self._position.steps is None:
             source.set_epoch(epoch)
 
+    @per_replica
     def state_dict(self, *, all_ranks: bool = False) -> Any:
         """The position after the last batch that was handed over, as a dict of JSON-safe values.
 
@@ -188,6 +201,8 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
         workers = worker_state.save_workers(self._stateful_parts(), idle.states, self.num_workers)
         if idle.base_seed is not None:
             workers["seed"] = idle.base_seed
+        if owner := source.owner():
+            workers["owner"] = owner
         progress = {"pass": position.pass_number, "steps": position.pass_steps}
         return State(
             here.epoch,
@@ -200,6 +215,7 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
             {} if position.steps is None else progress,
         ).to_dict()
 
+    @per_replica
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Makes the next pass continue from a saved position, or says why it cannot.
 
@@ -212,15 +228,16 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
             self._shuffle_as_torch()
         self._load(self._source(), states)
 
+    @per_replica
     def stats(self) -> dict[str, Any]:
         """JSON-safe totals for the batches handed over so far. It never waits for the device."""
-        if not self._stats.setup:
+        if self._stats.executor is None:
             settings = self._choose_workers(self._source().reader(self.collate_fn))
-            workers = settings.count or 0
-            self._stats.describe(settings.kind, workers, workers * settings.prefetch_factor)
+            self._stats.describe(settings.kind, self._idle.tuner(settings, settings.count or 0))
         sources = self._source().mixture_stats(self._position.here())
         return self._stats.summary() | ({} if sources is None else {"sources": sources})
 
+    @per_replica
     def log_stats(self, writer: Any, *, every: int = 100) -> None:
         """Calls `writer.add_scalar`, as on TensorBoard's `SummaryWriter`, every so many batches.
 
@@ -230,6 +247,7 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
             raise UsageError(f"{writer!r:.80} has no add_scalar(). Pass a SummaryWriter.")
         self._stats.log_to(writer, whole_number("every", every, 1))
 
+    @per_replica
     def close(self) -> None:
         """Ends every thread and process of the loader. It can be iterated over again."""
         for iterator in list(self._iterators):
@@ -254,21 +272,22 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._reset()
+        self._source()
 
     def __copy__(self) -> "DataLoader[T_co]":
         """Shares the dataset and any sampler that was passed in, and has a position of its own."""
-        own = copy.copy(self._position)
-        clone = type(self).__new__(type(self))
-        clone.__setstate__(
-            self.__getstate__() | {"_position": own, "_epoch_sampler": EpochSampler(own)}
-        )
+        clone, own = type(self).__new__(type(self)), copy.copy(self._position)
+        vars(clone).update(self.__getstate__(), _position=own, _epoch_sampler=EpochSampler(own))
         if self.sampler is self._epoch_sampler:
             vars(clone)["batch_sampler"] = copy.copy(self.batch_sampler)
-            clone._install_sampler(clone._epoch_sampler)
+            if getattr(self.batch_sampler, "sampler", self.sampler) is self.sampler:
+                clone._install_sampler(clone._epoch_sampler)
+        clone.__setstate__({})
         return clone
 
     # Starting a pass.
 
+    @per_replica
     def _get_iterator(self) -> Batches:  # type: ignore[override]
         self._source(starting=True)
         # Like torch's, a loader with persistent workers has one iterator, which starts over.
@@ -357,12 +376,16 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
         self._idle = IdleWorkers()
         self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
         self._inputs: list[Any] = []
-        self._built_sharded = False
+        self._in_replica_thread = replicas_are_threads()
+        self._replicas: dict[int, tuple[int, DataLoader[T_co]]] = {}
 
     def _source(self, *, starting: bool = False) -> Source:
         """Unless a pass is `starting`, this leaves the device's runtime alone."""
-        if starting or not self._inputs or self._batching.world_size == 1:
-            self._use_batching(self._find_batching(starting))
+        # A thread that a replica's thread starts would find the rank of the first replica.
+        looks_again = not self._in_replica_thread and (starting or self._batching.world_size == 1)
+        if looks_again or not self._inputs:
+            outer = self._outer_share
+            self._use_batching(find_batching(self._given, starting=starting, outer=outer))
         inputs = [self._batching, *source_inputs(self)]
         if self._inputs and not starting:
             inputs.append(self._inputs[-1])
@@ -377,26 +400,12 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
                 self._load(self._position.source, self._loaded_states)  # For the rank found now.
         return self._position.source
 
+    @per_replica
     def _share_under(self, outer: Share | None) -> Share | None:
         """For a loader around this one, whose devices hold `outer`: the rows that it will get."""
         self._outer_share = outer
         self._source(starting=True)
         return self._batching.share if self._batching.sharded else None
-
-    def _find_batching(self, starting: bool) -> Batching:
-        found = find_batching(self._given, starting=starting, outer=self._outer_share)
-        known = self._batching
-        if known.world_size == 1 or threading.current_thread() is threading.main_thread():
-            return found
-        # Where replicas are threads, any other thread sees the rank of the first.
-        if self._built_sharded or inside_another_loader() or found.world_size == 1:
-            return known
-        if self._inputs and found.rank != known.rank:
-            raise UsageError(
-                f"Ranks {known.rank} and {found.rank} are threads of one process, and share this "
-                "loader. Build it inside the function that is launched."
-            )
-        return found
 
     def _use_batching(self, batching: Batching) -> None:
         if batching == self._batching:

@@ -71,7 +71,8 @@ class Position:
 
     def begin_epoch(self, epoch: Epoch, *, has_peers: bool) -> Reading:
         """One rank of several may look at a batch alone, and must stay in step with the rest."""
-        may_peek = has_peers and self._peeks < _MOST_PEEKS
+        opens_pass = self.pass_steps == self._first_pass_step
+        may_peek = has_peers and opens_pass and self._peeks < _MOST_PEEKS
         self._latest = Reading(epoch, self._generation, may_peek, epoch.start.step)
         return self._latest
 
@@ -81,12 +82,13 @@ class Position:
             return
         self._latest = reading
         self.pass_steps += 1
-        if reading.may_peek and step != reading.epoch.steps and self.pass_steps != self.steps:
+        if reading.may_peek:
             reading.may_peek = False
             self._peeks += 1
             return
         if step > reading.epoch.start.step + 1:
             self._peeks = 0
+        self._pass_used = self.steps is not None
         self._leave(reading)
 
     def finish(self, reading: Reading) -> None:
@@ -122,7 +124,6 @@ class Position:
         left = reading.epoch.start
         if left.epoch >= self.start.epoch:
             self.start = Start(left.seed, left.epoch + 1)
-        self._pass_used = self.steps is not None
 
     def _next_pass(self) -> None:
         if self.source.seeks:

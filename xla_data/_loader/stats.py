@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, get_args
 
+from xla_data._loader.tuner import Tuner
 from xla_data._sources.protocol import Outcome
 from xla_data._timing import RawSpan, Stage
 
@@ -22,7 +23,8 @@ class Handover(NamedTuple):
 
 class Stats:
     def __init__(self) -> None:
-        self.setup: dict[str, Any] = {}
+        self.executor: str | None = None
+        self._tuner: Tuner | None = None
         self.observer: Callable[[Handover], None] | None = None
         """Hears of each batch as it is handed over, on the training loop's thread."""
         self._writer: Any = None
@@ -34,8 +36,8 @@ class Stats:
         self._stages = dict.fromkeys(get_args(Stage), 0.0)
         self._counts: defaultdict[str, int] = defaultdict(int)
 
-    def describe(self, executor: str, workers: int, prefetch: int) -> None:
-        self.setup = {"executor": executor, "workers": workers, "prefetch": prefetch}
+    def describe(self, executor: str, tuner: Tuner) -> None:
+        self.executor, self._tuner = executor, tuner
 
     def add(self, outcome: Outcome, since: float, asked: float, now: float, ready: int) -> None:
         """Books a batch. `since` is when its pass began, or handed over the batch before."""
@@ -61,7 +63,9 @@ class Stats:
     def summary(self) -> dict[str, Any]:
         seconds = self._seconds or float("inf")
         return {
-            **self.setup,
+            "executor": self.executor,
+            "workers": self._tuner.workers if self._tuner else 0,
+            "prefetch": self._tuner.prefetch if self._tuner else 0,
             "batches": self._batches,
             "samples": self._samples,
             "bytes": self._bytes,

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,7 +14,8 @@ from xla_data._executors.protocol import Executor, PendingResult
 from xla_data._executors.ray import RayExecutor
 from xla_data._executors.threads import ThreadExecutor
 from xla_data._loader.batch_worker import BatchWorker
-from xla_data._sources.protocol import Reader
+from xla_data._loader.tuner import Tuner
+from xla_data._sources.protocol import Reader, Task
 from xla_data._torch_compat.worker_state import WorkerStates
 
 _PREFETCH_FACTOR = 2
@@ -32,6 +34,9 @@ class WorkerSettings:
     """None leaves the number to Ray."""
     prefetch_factor: int
     context: Any = None
+    tunes_count: bool = False
+    """Whether `count` is only the most, and the loader finds how many threads it needs."""
+    tunes_factor: bool = False
 
     @property
     def copies(self) -> int:
@@ -45,6 +50,16 @@ class Workers:
     count: int
     read_ahead: dict[TaskName, PendingResult] = field(default_factory=dict)
     """Tasks of the next epoch that they have been given."""
+
+    def submit(self, tasks: Sequence[Task]) -> Sequence[PendingResult]:
+        if len(tasks) > 1 and isinstance(self.executor, ThreadExecutor):
+            return self.executor.submit_together(tasks)
+        return [self.executor.submit(task) for task in tasks]
+
+    def resize(self, count: int) -> None:
+        if isinstance(self.executor, ThreadExecutor):
+            self.executor.resize(count)
+            self.count = count
 
 
 def usable_cores() -> int:
@@ -71,9 +86,10 @@ def choose_workers(loader: Any, reader: Reader, *, stateful: bool) -> WorkerSett
         may_fork = not multiprocessing.current_process().daemon
         executor = "thread" if ours and not has_init and (native or not may_fork) else "process"
     factor = _NATIVE_PREFETCH_FACTOR if native else _PREFETCH_FACTOR
-    if loader.prefetch_factor != loader._default_prefetch:
+    if factor_given := loader.prefetch_factor != loader._default_prefetch:
         factor = max(1, loader.prefetch_factor or 1)
     in_order = reader.has_position or stateful
+    free = loader._given["num_workers"] is None and workers == usable_cores() and not in_order
     if executor == "thread":
         if has_init:
             raise UsageError(
@@ -81,8 +97,10 @@ def choose_workers(loader: Any, reader: Reader, *, stateful: bool) -> WorkerSett
                 "work before the loop, or pass executor='process'."
             )
         # Threads share one copy of the dataset.
-        return WorkerSettings("thread", 1 if in_order else workers or 1, factor)
-    if executor == "ray" and loader._given["num_workers"] is None and not in_order:
+        count = 1 if in_order else workers or 1
+        tunes = free and not loader._position.source.endless  # A stream paces its own workers.
+        return WorkerSettings("thread", count, factor, None, tunes, tunes and not factor_given)
+    if executor == "ray" and free:
         return WorkerSettings("ray", None, factor)
     return WorkerSettings(executor, workers or 1, factor, loader.multiprocessing_context)
 
@@ -93,7 +111,7 @@ def start_workers(settings: WorkerSettings, job: BatchWorker) -> Workers:
         return Workers(cluster, cluster.workers)
     count = settings.count or 1
     if settings.kind == "thread":
-        return Workers(ThreadExecutor(job, count), count)
+        return Workers(ThreadExecutor(job, 0), count)  # `resize` starts the threads.
     return Workers(ProcessExecutor(job, count, settings.context), count)
 
 
@@ -106,7 +124,19 @@ class IdleWorkers:
         self.states: WorkerStates = {}
         """What each worker remembered after the last batch of its that was delivered."""
         self._kept: list[tuple[object, Workers]] = []
+        self._tuners: dict[tuple[WorkerSettings, int], Tuner] = {}
         weakref.finalize(self, _close, self._kept, os.getpid())
+
+    def tuner(self, settings: WorkerSettings, count: int) -> Tuner:
+        """For `count` workers. Where it may change their number, it keeps what it has learnt."""
+        most = settings.count or 1 if settings.tunes_count else count
+        fresh = Tuner(
+            most,
+            settings.prefetch_factor,
+            tunes_workers=settings.tunes_count,
+            tunes_factor=settings.tunes_factor,
+        )
+        return self._tuners.setdefault((settings, most), fresh) if settings.tunes_count else fresh
 
     def keep(self, reuse_key: object, workers: Workers) -> None:
         self.close()

@@ -1,6 +1,6 @@
 """Tasks from our own plan: sharded, resumable at once, and the same for any workers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -201,19 +201,29 @@ class DatasetReader(Reader):
         like_ours = collate_fn is default_collate and dataset._collates_like_torch
         self._whole_batches = batched and (collate_fn is collate or like_ours)
         self.native = not dataset._runs_python and (self._whole_batches or not batched)
+        self.reads_many = self.native and batched and getattr(dataset, "_reads_many", False)
         self._rank = rank
 
     def read(self, task: Task, outcome: Outcome) -> None:
         self._seed_worker(task, self._rank)
-        indices = task.keys
-        if type(indices) is not ValidIndices:
-            indices = checked_indices(indices, len(self.dataset))
-        indices, rng_key = np.asarray(indices), RngKey(task.seed, task.epoch)
+        indices, rng_key = self._indices(task), RngKey(task.seed, task.epoch)
         outcome.samples = len(indices)
         if self._whole_batches:
             outcome.batch = self.dataset._batch(indices, rng_key)
         else:
             outcome.batch = self._collate(self.dataset._samples(indices, rng_key))
+
+    def read_many(self, tasks: Sequence[Task]) -> list[Any]:
+        first = tasks[0]
+        if tasks[-1].epoch != first.epoch:
+            raise NotImplementedError
+        rng_key = RngKey(first.seed, first.epoch)
+        return list(self.dataset._batches(list(map(self._indices, tasks)), rng_key))
+
+    def _indices(self, task: Task) -> Indices:
+        if type(task.keys) is ValidIndices:
+            return np.asarray(task.keys)
+        return checked_indices(task.keys, len(self.dataset))
 
 
 def identity(dataset: Any) -> dict[str, Any]:

@@ -59,6 +59,10 @@ class Outcome:
     samples: int = 0
     """Real rows, without padding."""
     nbytes: int = 0
+    seconds: float = 0.0
+    """For which it kept a worker busy."""
+    cpu_seconds: float = 0.0
+    """Of the same, but only where the reader `reads_many`."""
     exhausted: bool = False
     """The worker's iterable had no more samples, so there is no batch."""
     step: int = 0
@@ -82,6 +86,8 @@ class Reader(ABC):
     """Whether a batch is the same whichever worker makes it."""
     native = False
     """Whether reading runs none of the user's Python, so that it suits threads."""
+    reads_many = False
+    """Whether `read_many` releases the GIL less often than a `read` for each task does."""
     has_position = False
     """Whether each copy keeps its own place in the data, which is lost with its worker."""
 
@@ -96,6 +102,10 @@ class Reader(ABC):
     @abstractmethod
     def read(self, task: Task, outcome: Outcome) -> None:
         """Fills in the outcome's batch and sample count."""
+
+    def read_many(self, tasks: Sequence[Task]) -> list[Any]:
+        """The batches of consecutive tasks. If it raises, each is given to `read` by itself."""
+        raise NotImplementedError
 
     def enter_worker(self, number: int, workers: int) -> None:
         """Called once in each worker process."""
@@ -226,6 +236,10 @@ class Source(ABC):
     def set_epoch(self, epoch: int) -> None:
         """Tells foreign samplers and datasets. Ours get the epoch with each task."""
         _set_epoch(self._dataset, epoch)
+
+    def owner(self) -> dict[str, Any]:
+        """What `check` needs to refuse this rank's state on another, if it would be wrong there."""
+        return {}
 
     def merge(self, states: Sequence[State]) -> State:
         """This rank's state, from a single state or from those of all the ranks that saved."""

@@ -1,6 +1,7 @@
 """Stands as `loader.sampler` where the loader keeps the order itself."""
 
 import itertools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,10 +16,12 @@ class EpochSampler(Sampler[Any]):
     def __init__(self, position: Any) -> None:
         self.position = position
         self.source: PlannedSource | None = None
+        self.positions: dict[int, Any] = {}
+        """Of replicas that share the loader, by their threads."""
         self._epochs: Iterator[int] | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        self.position.set_epoch(epoch)
+        self.positions.get(threading.get_ident(), self.position).set_epoch(epoch)
 
     def count_from(self, epoch: int) -> None:
         """Makes each iteration the next epoch, for a wrapper that repeats this sampler."""
@@ -37,7 +40,7 @@ class EpochSampler(Sampler[Any]):
         return plan.share.size(length if plan.pad_last else min(length, plan.order.length))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_epochs": None}
+        return {**vars(self), "_epochs": None, "positions": {}}
 
     def _planned(self) -> PlannedSource:
         if self.source is None:

@@ -49,6 +49,7 @@ class SampledSource(Source):
         self._samplers = samplers
         self._seeded = seeded
         self._epoch_at_load: int | None = None
+        self._seeds = samplers.initial_seeds()
 
     def reader(self, collate_fn: Collate) -> Reader:
         batched, rank = self._samplers.batched, self._samplers.rank or 0
@@ -82,6 +83,23 @@ class SampledSource(Source):
     def set_epoch(self, epoch: int) -> None:
         self._samplers.set_epoch(epoch)
         super().set_epoch(epoch)
+
+    def owner(self) -> dict[str, Any]:
+        rank, world_size = find_rank()
+        shards_itself = self._samplers.rank is not None
+        return {} if world_size == 1 or shards_itself else {"rank": rank, "seeds": self._seeds}
+
+    def check(self, state: State) -> None:
+        super().check(state)
+        ours, saved = self.owner(), state.cursor
+        theirs = state.workers.get("owner", ours)
+        own_order = any(map(saved.get, ("generators", "at_open", "at_first", "sampler_state")))
+        if ours and own_order and all(theirs[key] != ours[key] for key in ours):
+            raise UsageError(
+                f"This is the state of rank {theirs['rank']}, whose sampler was seeded apart from "
+                f"that of rank {ours['rank']}, so both would now draw the same samples. Load each "
+                "rank's own state, or a list of all ranks' states."
+            )
 
     def merge(self, states: Sequence[State]) -> State:
         """Each rank's sampler is its own, so each takes the state that it saved."""

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -91,6 +92,11 @@ class Samplers:
                     if value is not self.generator:
                         found[f"sampler{number}" if usual else f"sampler{number}.{name}"] = value
         return {name: _randomness.rng_of(generator) for name, generator in found.items()}
+
+    def initial_seeds(self) -> int:
+        """A checksum that is equal on ranks which were seeded alike, until they begin to draw."""
+        own = _randomness.save(self.own_rngs())
+        return zlib.crc32(repr(own or torch.initial_seed()).encode())
 
     def attribute(self, *names: str) -> int | None:
         return _attribute(self.all, *names)

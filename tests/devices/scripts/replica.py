@@ -37,8 +37,13 @@ def replica(rank):
     }
 
 
-def launched(rank):
-    report(**{str(rank): replica(rank)})
+def launched(rank, early, early_on_host):
+    early_on_host.sampler.set_epoch(0)
+    before = {
+        "early": consume(early),
+        "wrapped early": consume(xd.MpDeviceLoader(early_on_host, "xla")),
+    }
+    report(**{str(rank): replica(rank) | before | {"epoch": early.state_dict()["epoch"]}})
 
 
 def one_thread_for_all_devices():
@@ -70,7 +75,7 @@ def under_torchrun():
 
 if __name__ == "__main__":
     if sys.argv[1] == "launch":
-        torch_xla.launch(launched, start_method="fork")
+        torch_xla.launch(launched, (sharded(device="xla"), sharded()), start_method="fork")
         one_thread_for_all_devices()
     else:
         under_torchrun()
