@@ -201,7 +201,7 @@ class DatasetReader(Reader):
         like_ours = collate_fn is default_collate and dataset._collates_like_torch
         self._whole_batches = batched and (collate_fn is collate or like_ours)
         self.native = not dataset._runs_python and (self._whole_batches or not batched)
-        self.reads_many = self.native and batched and getattr(dataset, "_reads_many", False)
+        self.reads_many = self.native and batched and dataset._reads_many
         self._rank = rank
 
     def read(self, task: Task, outcome: Outcome) -> None:
