@@ -136,12 +136,17 @@ def test_open_handles_count_by_their_files(request):
         np.save("labels.npy", np.full(4, value))
         with h5py.File("labels.h5", "w") as file:
             file["y"] = np.full(value, value)
-        with open("labels.txt") as text, h5py.File("labels.h5") as table:
+        np.savez("labels.npz", y=np.full(value, value))
+        with (
+            open("labels.txt") as text,
+            h5py.File("labels.h5") as table,
+            np.load("labels.npz") as npz,
+        ):
             databases = [sqlite3.connect(name) for name in ("labels.db", ":memory:")]
             for database in databases:
                 request.addfinalizer(database.close)
                 database.executescript(f"drop table if exists t; create table t as select {value}")
-            handles = [text, np.load("labels.npy", "r"), table, table["y"], *databases]
+            handles = [text, np.load("labels.npy", "r"), table, table["y"], npz, *databases]
             fn = lambda self, i: self.lock and use(self.handle)  # noqa: E731
             found = [key(Holder(fn, handle=each, lock=threading.Lock())) for each in handles]
             text.read(1)
@@ -186,6 +191,32 @@ def test_what_reading_leaves_behind_does_not_count():
     dataset.file.close()
     write("data/1.txt", "x")
     assert key(dataset) != before
+
+
+class PerProcess:
+    def __init__(self, rank):
+        self.fd, self.pid, self.rank = os.open("data/1.txt", os.O_RDONLY), os.getpid(), rank
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return os.pread(self.fd, 1, index), self.pid == os.getpid()
+
+
+class ByRank(PerProcess):
+    def __getitem__(self, index):
+        return self.rank
+
+
+def test_descriptors_and_ranks_count_only_by_what_they_give(request):
+    datasets = [kind(rank) for kind in (PerProcess, ByRank) for rank in range(2)]
+    request.addfinalizer(lambda: [os.close(each.fd) for each in datasets])
+    keys = list(map(key, datasets))
+    assert keys[0] == keys[1]
+    assert keys[2] != keys[3]
+    write("data/1.txt", "x")
+    assert key(datasets[0]) != keys[0]
 
 
 def test_words_that_happen_to_name_folders_do_not_count():

@@ -38,6 +38,9 @@ _OUTPUT_NAME = re.compile(
     r"|resume|tensorboard|wandb)s?(_?(dir|path|file|folder|root|name|id)|$)",
     re.IGNORECASE,
 )
+_PER_PROCESS_NAME = re.compile(
+    r"_*(host(name)?|(local_)?rank|gpu|created(_at)?|start_time|timestamp)"
+)
 _OUR_ATTRIBUTES = ("_Dataset__epoch", "_Dataset__setter", "_is_random")
 _FOLDER_NAME = re.compile(r"dir|root|path|folder|base", re.IGNORECASE)
 
@@ -322,7 +325,7 @@ class Walk:
             return lambda: self._is_read(f".{name}") or hasattr(kind, "__getattr__")
 
         for name, value in items.items():
-            if not isinstance(value, _PATHS):
+            if self._stand_in_for_process_state(items, name) or not isinstance(value, _PATHS):
                 continue
             written = self.reach.usage.only_writes_to(f".{name}")
             if written or (settings and _OUTPUT_NAME.search(name) and not _is_library_object(kind)):
@@ -332,6 +335,22 @@ class Walk:
                 reads = functools.partial(self._is_read, f".{name}")
                 self._found.append(_Conditional(reads, [text, Deferred(f"{name}={text}")]))
         return _Attributes(items, condition)
+
+    def _stand_in_for_process_state(self, items: dict[str, Any], name: str) -> bool:
+        """Replaces a value that differs in each process, although the samples do not."""
+        value = items[name]
+        if path := libraries.descriptor_path(name, value):
+            self._found.append(Opened(path))
+        elif _PER_PROCESS_NAME.fullmatch(name) and type(value) in _PLAIN and not self._in_rows:
+
+            def is_used() -> bool:
+                return self._is_read(f".{name}") or f".{name}" in self.reach.usage.tested
+
+            self._found.append(_Conditional(is_used, [value, Deferred(f"{name}={value!r}")]))
+        elif not (name.endswith("pid") and type(value) is int and value == os.getpid()):
+            return False
+        items[name] = None
+        return True
 
     def _instance(self, value: Any) -> bytes:
         kind = type(value)

@@ -10,6 +10,7 @@ import json
 import mmap
 import os
 import random
+import re
 import sys
 import weakref
 from collections.abc import Iterator
@@ -33,6 +34,11 @@ _WITHOUT_CONTENTS = (
         "fsspec.",
         "gcsfs.",
     ),
+)
+_ARCHIVES = (
+    ("numpy.lib.npyio", "NpzFile", "zip"),
+    ("zipfile", "ZipFile", "fp"),
+    ("tarfile", "TarFile", "fileobj"),
 )
 _TOKENIZER_STATE = ("deprecation_warnings", "_in_target_context_manager", "cache", "name_or_path")
 _HASHED_BYTES = 64 << 20
@@ -62,6 +68,8 @@ def contents_of(value: Any) -> Contents | None:
         return Contents("buffer", [value.getvalue()])
     if isinstance(value, io.IOBase):
         return Contents("file", [kind], _path_of(value))
+    if archive := _archive(value):
+        return archive
     if isinstance(value, mmap.mmap) and not value.closed:
         return Contents("mapping", [np.frombuffer(value, np.uint8)])
     if isinstance(value, weakref.ref):
@@ -105,6 +113,22 @@ def _path_of(file: Any) -> list[str]:
             name = file.name
             return [os.readlink(f"/proc/self/fd/{name}") if isinstance(name, int) else name]
     return []
+
+
+def descriptor_path(name: str, value: Any) -> str | None:
+    """The file behind an attribute that holds the result of `os.open`."""
+    if type(value) is int and re.search(r"(^|_)(fd|fileno|descriptor)$", name):
+        link = f"/proc/self/fd/{value}"
+        return os.readlink(link) if os.path.isfile(link) else None
+    return None
+
+
+def _archive(value: Any) -> Contents | None:
+    """These remember which members were read."""
+    for module, name, inside in _ARCHIVES:
+        if _is_a(value, module, name):
+            return Contents("archive", [getattr(value, inside)])
+    return None
 
 
 def _database(value: Any) -> Contents | None:
