@@ -1,11 +1,12 @@
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xla_data._order import permutation
+from tests.support.simd import each_simd_level  # noqa: F401
 from xla_data._order.permutation import derive_seed, permute
 
 
@@ -35,10 +36,9 @@ def test_positions_map_alike_alone_and_together(length, seed, data):
     assert all(0 <= index < length for index in together)
 
 
-def test_tables_and_hashing_give_the_same_shuffle(monkeypatch):
-    from_tables = whole(70_001, 3)
-    monkeypatch.setattr(permutation, "_TABLES_UP_TO", 0)
-    assert np.array_equal(whole(70_001, 3), from_tables)
+@pytest.mark.usefixtures("each_simd_level")
+def test_every_processor_gives_the_shuffle_of_the_first_release():
+    assert zlib.crc32(whole(70_001, 3).tobytes()) == 3697323875
 
 
 def test_a_trillion_samples_need_no_memory_to_speak_of():

@@ -1,3 +1,4 @@
+import hashlib
 import io
 import struct
 import zlib
@@ -72,6 +73,13 @@ def test_crop_statistics_are_torchvisions(shape):
         assert gap < 0.062  # Kolmogorov-Smirnov at p = 0.001
     assert 0.45 < ours[:, 4].mean() < 0.55
     assert not any(RandomResizedCrop(8, flip=False)._box(*shape, u).flip for u in draws[:20])
+
+
+def test_a_crops_random_numbers_are_those_of_shake_128():
+    keys, key = [0, 7, -1, 2**63 - 1] * 80, RngKey(2**63, 5)
+    draws = rows_of(xd.as_dataset([]), np.array(keys), key).uniforms(23)
+    digests = [hashlib.shake_128(f"{2**63},5,0,{each}".encode()).digest(92) for each in keys]
+    assert (draws.ravel() * 2**32 == np.frombuffer(b"".join(digests), "<u4")).all()
 
 
 KINDS = {

@@ -95,7 +95,10 @@ class Files:
     def slots(self, indices: _Int64s) -> list[int]:
         """The distinct slots that hold these records, in order of first use."""
     def records(self, indices: _Int64s, following: Sequence[Selection] = ()) -> Selection:
-        """Selects by index, counted through all the files, and on through those of `following`."""
+        """Selects by index, counted through all the files, and on through those of `following`.
+
+        The array is shared, so do not edit it while the selection is in use.
+        """
     def extents(self, places: _Int64s, indices: _Int64s) -> Selection:
         """Selects framed records from a table of two words each: slot, and start | size << 32.
 
@@ -233,6 +236,12 @@ def positions(segment_ids: _Int64s) -> _Int64s:
 
 def join_lists(lists: list[object]) -> NDArray[np.int32] | None:
     """Lists of ints, end to end. None if they hold anything else, or do not fit int32."""
+
+def permute(positions: _Int64s, length: int, width: int, seeds: Sequence[int]) -> _Int64s:
+    """Six Feistel rounds over a grid of this width, repeated until a cell is below `length`."""
+
+def uniforms(prefix: str, keys: _Int64s, count: int) -> NDArray[np.float64]:
+    """For each key, `count` numbers in [0, 1): the 32-bit words of SHAKE128(f"{prefix}{key}")."""
 
 def crc32c(data: Buffer, value: int = 0) -> int: ...
 def simd_levels() -> list[str]:

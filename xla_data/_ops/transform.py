@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xla_data._errors import UsageError
+from xla_data._native import _core
 from xla_data._ops.collate import collate
 from xla_data._ops.error_context import add_note
 from xla_data._ops.rng import RngKey
@@ -37,11 +38,9 @@ class Rows:
         return self._generator(int(self.keys[row]))
 
     def uniforms(self, count: int) -> NDArray[np.float64]:
-        """`count` numbers in [0, 1) for each row, keyed like `rng` at a tenth of its cost."""
+        """`count` numbers in [0, 1) for each row, keyed like `rng` but far cheaper."""
         prefix = f"{self.rng_key.seed},{self.rng_key.epoch},{self.depth},"
-        hashes = [hashlib.shake_128(f"{prefix}{key}".encode()) for key in self.keys.tolist()]
-        words = np.frombuffer(b"".join(each.digest(4 * count) for each in hashes), "<u4")
-        return words.reshape(len(hashes), count) / 2**32
+        return _core.uniforms(prefix, self.keys, count).reshape(len(self.keys), count)
 
     def batch_rng(self) -> np.random.Generator:
         if len(self.keys) == 1:

@@ -13,10 +13,10 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from xla_data._native import _core
 from xla_data._order.order import Indices
 
 _ROUNDS = 6
-_TABLES_UP_TO = 16384  # A grid this wide has 2 MB of tables; beyond it, shifts are hashed anew.
 _SORTED_UP_TO = 4096  # A network mixes a small grid unevenly, so there we sort hashes instead.
 _GOLDEN = 0x9E3779B97F4A7C15
 _MULTIPLIERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53
@@ -34,17 +34,12 @@ def permute(positions: Indices, length: int, *key: int) -> Indices:
     length = operator.index(length)
     if positions.size == 0:
         return positions.copy()
+    if length > _SORTED_UP_TO:
+        cells = _core.permute(positions.ravel(), length, *_network(length, key))
+        return cells.reshape(positions.shape)
     if positions.min() < 0 or positions.max() >= length:
         raise IndexError(f"positions must lie in range({length})")
-    seed = derive_seed(length, *key)
-    if length <= _SORTED_UP_TO:
-        return _whole_shuffle(length, seed).take(positions)
-    cells = _network(positions.ravel(), length, seed)
-    outside = np.flatnonzero(cells >= length)
-    while outside.size:
-        cells[outside] = _network(cells[outside], length, seed)
-        outside = outside[cells[outside] >= length]
-    return cells.reshape(positions.shape)
+    return _whole_shuffle(length, derive_seed(length, *key)).take(positions)
 
 
 def spread_evenly(count: int) -> Indices:
@@ -77,42 +72,11 @@ def _whole_shuffle(length: int, seed: int) -> Indices:
     return np.argsort(random_words(np.arange(length), seed), kind="stable")
 
 
-def _network(cells: Indices, length: int, seed: int) -> Indices:
-    width = math.isqrt(length - 1) + 1
-    height = -(-length // width)
-    moving = cells // width
-    fixed = cells - moving * width
-    # Both stay unreduced sums until the end, which saves a division in every round.
-    if width <= _TABLES_UP_TO:
-        for table in _tables(height, width, seed):
-            moving += table.take(fixed)
-            moving, fixed = fixed, moving
-    else:
-        for number in range(_ROUNDS):
-            size, other = (width, height) if number % 2 else (height, width)
-            moving += _shifts(_modulo(fixed, other), derive_seed(seed, number), size)
-            moving, fixed = fixed, moving
-    return _modulo(moving, height) * width + _modulo(fixed, width)
-
-
-@lru_cache(maxsize=16)
-def _tables(height: int, width: int, seed: int) -> list[Indices]:
-    """Each round's shifts, repeated as often as the sums that look them up can overshoot."""
-    tables = []
-    for number in range(_ROUNDS):
-        size, other = (width, height) if number % 2 else (height, width)
-        shifts = _shifts(np.arange(other), derive_seed(seed, number), size)
-        tables.append(np.tile(shifts, 1 + (number + 1) // 2))
-    return tables
-
-
-def _modulo(values: Indices, size: int) -> Indices:
-    return values - values // size * size  # NumPy vectorises a scalar `//`, but not `%`.
-
-
-def _shifts(values: Indices, seed: int, size: int) -> Indices:
-    high = random_words(values, seed) >> np.uint64(32)
-    return (high * np.uint64(size) >> np.uint64(32)).view(np.int64)
+@lru_cache(maxsize=32)
+def _network(length: int, key: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+    """The grid's width, and the seed of each round."""
+    seed = derive_seed(length, *key)
+    return math.isqrt(length - 1) + 1, tuple(derive_seed(seed, n) for n in range(_ROUNDS))
 
 
 def random_words(values: Indices, seed: int) -> NDArray[np.uint64]:

@@ -17,6 +17,7 @@ void bind_parsing(nb::module_& module);
 void bind_encoding(nb::module_& module);
 void bind_images(nb::module_& module);
 void bind_tokens(nb::module_& module);
+void bind_random(nb::module_& module);
 
 namespace {
 
@@ -104,6 +105,7 @@ void bind(nb::module_& module) {
   bind_encoding(module);
   bind_images(module);
   bind_tokens(module);
+  bind_random(module);
   module.def("payloads", payloads);
   module.def("gather", gather_fields, "selection"_a, "widths"_a);
   module.def("frame", frame_all);

@@ -161,6 +161,7 @@ class Files {
       selection.following.push_back(next.table);
       more += next.table->firsts().back();
     }
+    selection.memory_owner = std::make_shared<Int64Array>(indices);
     selection.indices = checked(indices, more);
     return selection;
   }
@@ -168,19 +169,9 @@ class Files {
   Selection extents(Int64Array places, Int64Array indices) const {
     Selection selection;
     selection.table = table_;
-    selection.extents.resize(indices.size());
-    for (int64_t index : span_of(indices)) {
-      if (static_cast<size_t>(index) >= places.size() / 2) throw nb::index_error("no such place");
-      __builtin_prefetch(places.data() + 2 * index);
-    }
-    for (size_t row = 0; row < indices.size(); ++row) {
-      const int64_t* place = places.data() + 2 * indices(row);
-      const auto range = static_cast<uint64_t>(place[1]);
-      const Runs& runs = table_->runs(static_cast<size_t>(place[0]));
-      if (runs.empty() || !range) continue;
-      selection.extents[row] = {
-          .file = runs[0].file.get(), .start = range & 0xffffffff, .size = range >> 32};
-    }
+    selection.memory_owner = std::make_shared<std::pair<Int64Array, Int64Array>>(places, indices);
+    selection.places = span_of(places);
+    selection.indices = span_of(indices);
     return selection;
   }
 
@@ -191,12 +182,12 @@ class Files {
     return firsts[slot + 1] - firsts[slot];
   }
 
-  std::vector<int64_t> checked(const Int64Array& array, int64_t more = 0) const {
-    std::vector<int64_t> indices(array.data(), array.data() + array.size());
-    const int64_t total = table_->firsts().back() + more;
-    for (int64_t index : indices) {
-      if (index < 0 || index >= total) throw nb::index_error("no such record");
-    }
+  std::span<const int64_t> checked(const Int64Array& array, int64_t more = 0) const {
+    const std::span<const int64_t> indices = span_of(array);
+    const int64_t last = table_->firsts().back() + more - 1;
+    uint64_t signs = 0;  // without a branch, so that the loop vectorises
+    for (const uint64_t index : indices) signs |= index | (last - index);
+    if (signs >> 63) throw nb::index_error("no such record");
     return indices;
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <stdexcept>
 
 #include "crc32c.h"
 #include "framing.h"
@@ -37,7 +38,7 @@ RecordReader::RecordReader(const Selection& selection)
     : extents_(selection.extents),
       framed_(selection.framed),
       by_index_(!selection.indices.empty()) {
-  if (by_index_) look_up(selection);
+  if (by_index_) selection.places ? look_up_places(selection) : look_up(selection);
   if (selection.table) map_scattered();
 }
 
@@ -73,6 +74,23 @@ void RecordReader::look_up(const Selection& selection) {
     if (!file.path.empty()) continue;
     extent.file = nullptr;
     if (lies_in(extent, file.memory)) extent.memory = file.memory.data();
+  }
+}
+
+void RecordReader::look_up_places(const Selection& selection) {
+  const std::span<const int64_t> places = *selection.places;
+  extents_.reserve(selection.indices.size());
+  for (const size_t index : selection.indices) {
+    if (index >= places.size() / 2) throw std::out_of_range("no such place");
+    __builtin_prefetch(&places[2 * index]);
+    extents_.push_back({.start = index});
+  }
+  for (Extent& extent : extents_) {
+    const int64_t* place = &places[2 * extent.start];
+    const auto range = static_cast<uint64_t>(place[1]);
+    const Runs& runs = selection.table->runs(static_cast<size_t>(place[0]));
+    if (runs.empty() || !range) continue;
+    extent = {.file = runs[0].file.get(), .start = range & 0xffffffff, .size = range >> 32};
   }
 }
 

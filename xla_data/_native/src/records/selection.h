@@ -1,6 +1,7 @@
 // Which records a call reads, and reading them.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "buffer.h"
@@ -21,8 +22,10 @@ struct Selection {
   std::vector<std::shared_ptr<const FileTable>> following;  // indices count on through these
   std::shared_ptr<const void> memory_owner;
   // One of these two is filled. Indices are looked up later, when the GIL is released.
-  std::vector<int64_t> indices;
+  std::span<const int64_t> indices;
   std::vector<Extent> extents;
+  // If given, an index names two words here: a slot, and a size << 32 | start in its file.
+  std::optional<std::span<const int64_t>> places;
   bool framed = true;
 
   size_t size() const { return indices.size() + extents.size(); }
@@ -61,6 +64,7 @@ class RecordReader {
 
  private:
   void look_up(const Selection& selection);
+  void look_up_places(const Selection& selection);
   void map_scattered();
   void check_files();
   void prefetch(size_t row) const;
