@@ -30,6 +30,9 @@ RECIPES = {
     "concatenate": lambda: xd.pack(Foreign(), 8, mode="concatenate").map(jitter, random=True),
     "bucket": lambda: xd.bucket(Foreign(), [4, 12]).map(jitter, random=True),
     "mix of packs": lambda: xd.mix([xd.pack(Foreign(), 9), xd.pack([[1] * 70], 9)], [2, 1]),
+    "schedule": lambda: xd.mix(
+        [xd.pack(Foreign(), 9), xd.pack([[1] * 70], 9)], {0: [2, 1], 19: [0, 1], 45: [1, 3]}
+    ).map(jitter, random=True),
     "bucket of a mix": lambda: xd.bucket(xd.mix([Foreign(), [[7, 8]] * 5], [3, 1]), [4, 12]),
 }
 

@@ -65,6 +65,67 @@ def test_a_partial_pass_is_spread_over_the_source():
     assert max(twice) > 85
 
 
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda mixed: xd.DataLoader(mixed, 50, shuffle=True, seed=0),
+        lambda mixed: xd.DataLoader(mixed, 50),
+        lambda mixed: xd.DataLoader(mixed.map(dict), 50, shuffle=True, num_workers=0),
+        lambda mixed: torch.utils.data.DataLoader(mixed, 50, shuffle=True),
+        lambda mixed: torch.utils.data.DataLoader(mixed.map(dict), 50, shuffle=True),
+        lambda mixed: xd.DataLoader(xd.mix([mixed], [1]), 50, shuffle=True, seed=0),
+    ],
+)
+def test_the_partial_pass_goes_to_other_samples_in_each_epoch(load):
+    loader, visits = load(xd.mix(sources(150, 100), [1, 1])), Counter()
+    for epoch in range(4):
+        loader.dataset.set_epoch(epoch)
+        visits.update(x for source, x in pairs(loader) if source == 1)
+    assert len(visits) == 100
+    assert max(visits.values()) <= 6
+
+
+def test_buckets_of_a_mixture_keep_their_sizes_while_its_partial_pass_moves():
+    long, short = (
+        [{**row, "input_ids": [1] * (1 + row["x"] % 3)} for row in rows]
+        for rows in sources(150, 100)
+    )
+    loader = xd.DataLoader(
+        xd.bucket(xd.mix([long, short], [1, 1]), [1, 3]), 1, shuffle=True, seed=0
+    )
+    epochs = [Counter(pairs(loader)) for _ in range(4)]
+    assert [(len(each), each.total()) for each in epochs] == [(250, len(loader))] * 4
+    assert len({key for each in epochs for key, count in each.items() if count == 2}) > 85
+
+
+class Noisy:
+    epoch = -1
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return torch.tensor([self.epoch, torch.randint(1 << 40, ())])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_seed_and_epoch_reach_a_foreign_source(workers):
+    def run(seed, workers):
+        mixed = xd.mix([Noisy(), [torch.tensor([9, 0])] * 6], [1, 1])
+        with xd.DataLoader(mixed, 4, shuffle=True, seed=seed, num_workers=workers) as loader:
+            rows = torch.cat([batch for _ in range(2) for batch in loader])
+        return rows[rows[:, 0] != 9].T.tolist()
+
+    epochs, noise = run(0, workers)
+    assert epochs == sorted(epochs)
+    assert set(epochs) == {0, 1}
+    assert len(set(noise)) == len(noise)
+    assert run(0, 0)[1] == noise != run(1, workers)[1]
+
+
 def test_the_seed_sets_the_pattern_and_saved_states_can_rely_on_it():
     def pattern(seed):
         return "".join(xd.mix([["a"] * 9, ["b"] * 6, ["c"]], [3, 2, 1], seed=seed))

@@ -4,7 +4,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xla_data as xd
@@ -20,7 +20,7 @@ def documents(lengths):
 
 def segments(rows, length):
     found = []
-    for row in rows:
+    for row in rows.__getitems__(range(len(rows))):
         assert [(v.shape, v.dtype) for v in row.values()] == [((length,), torch.int64)] * 3
         ids = row["segment_ids"]
         assert ids[0] == 1
@@ -90,6 +90,36 @@ def test_extra_keys_travel_with_their_tokens():
     }
 
 
+def test_labels_are_padded_with_minus_100_and_each_key_may_have_its_own_value():
+    source = [{"input_ids": [5, 6], "labels": [-100, 6], "weight": [0, 2], "type": [1, 1]}]
+    options = {"extra_keys": ["labels", "type"], "pad_value": {"input_ids": 9, "weight": 0.5}}
+    expected = {
+        "input_ids": [5, 6, 3, 9],
+        "labels": [-100, 6, 3, -100],
+        "weight": [0, 2, 2, 0.5],
+        "type": [1, 1, 1, 0],
+    }
+    for (row,) in xd.pack(source, 4, eos=3, **options), xd.bucket(source, [2, 4], eos=3, **options):
+        assert {key: row[key].tolist() for key in expected} == expected
+    (row,) = xd.bucket(source, [3], extra_keys=["labels"], pad_value=9)
+    assert (row["input_ids"].tolist(), row["labels"].tolist()) == ([5, 6, 9], [-100, 6, -100])
+
+
+@settings(max_examples=30)
+@given(LENGTHS, st.integers(1, 24), st.sampled_from(["split", "truncate", "concatenate"]))
+def test_eos_packs_as_if_each_document_ended_in_it(lengths, length, mode):
+    ended = [[*each["input_ids"], 70000] for each in documents(lengths)]
+    narrow = [np.array(each["input_ids"], np.uint16) for each in documents(lengths)]
+    found = xd.pack(narrow, length, mode=mode, eos=70000)
+    assert segments(found, length) == segments(xd.pack(ended, length, mode=mode), length)
+
+
+def test_tokens_of_any_integer_type_and_stride_keep_their_values():
+    source = [torch.arange(6)[::2], np.array([7, 8], ">u2"), [2**40], (np.int8(-3),), []]
+    (row,) = xd.pack(source, 7)
+    assert row["input_ids"].tolist() == [0, 2, 4, 7, 8, 2**40, -3]
+
+
 def write(path, lengths):
     with xd.TFRecordWriter(path) as writer:
         for document in documents(lengths):
@@ -150,6 +180,10 @@ def test_the_layout_that_saved_states_rely_on_does_not_change():
         ([[[1], [2, 3]]], {}, "flat"),
         ([{"input_ids": [1], "y": [1, 2]}], {"extra_keys": ["y"]}, "one per token"),
         ([[1]], {"extra_keys": ["positions"]}, "itself"),
+        ([[1]], {"eos": "</s>"}, "eos is '</s>'. Pass an integer"),
+        ([[1]], {"layout": "hf"}, "layout is 'hf'"),
+        ([[1]], {"pad_value": {"labels": 0}, "layout": "transformers"}, "padding a target"),
+        ([{"input_ids": [1]}], {"pad_value": {"lables": -100}}, "has no 'lables'"),
     ],
 )
 def test_misuse_is_explained(source, options, message):

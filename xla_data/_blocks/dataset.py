@@ -195,7 +195,7 @@ class FileDataset(Dataset):
         return bool(self._format.runs_python)
 
     def _shard_counts(self) -> Indices:
-        return self._table.counts
+        return np.diff(self._table.blocks.edges)
 
     def _layout(self) -> BlockLayout:
         return self._table.layout()

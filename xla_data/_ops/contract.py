@@ -144,6 +144,10 @@ class BaseDataset(ABC):
             return choose_order(request, self._layout(), self._shard_counts)
         return parent._order(request)
 
+    def _in_epoch(self, indices: Indices, epoch: int) -> Indices:
+        """What to read for these indices after `set_epoch`. They may be an order's "aliases"."""
+        return indices
+
     def _lookahead(self, upcoming: Upcoming) -> Lookahead | None:
         """Starts fetching ahead of an iterator, in the loader's process, where that helps."""
         if (aligned := self._aligned_parent()) is not None:

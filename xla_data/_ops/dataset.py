@@ -88,7 +88,11 @@ class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         checked = checked_indices(indices, len(self))
-        return self._samples(checked, self._key_for(checked))
+        rng_key = self._key_for(checked)
+        # Inside a wrapper an index must keep its sample, which `pack` or `filter` may have seen.
+        if rng_key.epoch and current_rng_key() is None:
+            checked = self._in_epoch(checked, rng_key.epoch)
+        return self._samples(checked, rng_key)
 
     def set_epoch(self, epoch: int) -> None:
         """Fixes the random numbers seen by indexing or by another library's loader.

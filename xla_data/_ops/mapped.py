@@ -58,6 +58,9 @@ class Mapped(BaseDataset):
     def _user_objects(self) -> list[Any]:
         return [*self._source._user_objects(), self._transform.fn]
 
+    def _in_epoch(self, indices: Indices, epoch: int) -> Indices:
+        return self._source._in_epoch(indices, epoch)
+
     def _samples(self, indices: Indices, rng_key: RngKey) -> list[Any]:
         return self._transform.samples(rows_of(self._source, indices, rng_key))
 

@@ -14,9 +14,8 @@ from xla_data._ops.contract import BaseDataset
 from xla_data._ops.dataset import Dataset
 from xla_data._ops.error_context import name_sample
 from xla_data._ops.foreign import as_dataset
-from xla_data._ops.indices import checked_indices
 from xla_data._ops.merge import UnlikeError, merged, scattered
-from xla_data._ops.rng import RngKey, current_rng_key
+from xla_data._ops.rng import RngKey
 from xla_data._ops.streams.base import Stream
 from xla_data._ops.streams.endless import as_endless
 from xla_data._ops.streams.mixed import MixedStream
@@ -83,14 +82,6 @@ class MixedDataset(Dataset):
         stages = {start: list(shares) for start, shares in self._schedule.stages}
         return f"mix({self._sources}, {stages if self._is_scheduled else stages[0]})"
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        checked = checked_indices(indices, len(self))
-        rng_key = self._key_for(checked)
-        # After `set_epoch`, other loaders too get that epoch's partial pass and weights.
-        if rng_key.epoch and current_rng_key() is None:
-            checked = self._in_order.take(rng_key.epoch, checked)
-        return self._samples(checked, rng_key)
-
     def _parents(self) -> Sequence[BaseDataset]:
         return self._sources
 
@@ -133,6 +124,9 @@ class MixedDataset(Dataset):
             indices = indices.copy()
             indices[plain] = self._in_order.take(0, indices[plain])
         return self._mixture.resolve(indices)
+
+    def _in_epoch(self, indices: Indices, epoch: int) -> Indices:
+        return self._in_order.take(epoch, indices)
 
     @functools.cached_property
     def _in_order(self) -> MixOrder:

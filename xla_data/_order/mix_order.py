@@ -68,6 +68,12 @@ class MixOrder:
                 self._order_source(number, source, layouts[number], *followed[number : number + 1])
                 for number, source in enumerate(sources)
             ]
+            now = [each or PLAIN_SHUFFLE for each in self._settings["sources"][:known]]
+            if now != followed:
+                raise UsageError(
+                    f"The state shuffled the sources of this mixture as {followed!r:.200}, which "
+                    "cannot be continued on this data. Open them as they were opened then."
+                )
 
     @property
     def length(self) -> int:

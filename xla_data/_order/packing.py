@@ -3,7 +3,8 @@
 Saved loader states rely on these exact layouts.
 """
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, Protocol
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xla_data._native import _core
-from xla_data._order.edges import edges_of, run_at, expand_ranges
+from xla_data._order.edges import edges_of, expand_ranges, run_at
 from xla_data._order.layout import BlockLayout
 from xla_data._order.order import Indices
 
@@ -21,6 +22,7 @@ Lengths = NDArray[np.uint32]
 _LEAST_ROWS_PER_POOL = 256
 # Enough to choose from, and few enough that taking one out of a sorted list is quick.
 _PIECES_PER_POOL = 8192
+_LONGEST_RUN = 24
 
 
 class Pieces(NamedTuple):
@@ -71,11 +73,16 @@ class Concatenation:
         return Pieces(row[kept], documents[kept], starts[kept], sizes[kept])
 
     def layout(self, documents: BlockLayout) -> BlockLayout:
+        """A block's last row reads on into the next block, so neighbours are kept together."""
         if documents.stored is not None:
             firsts = np.arange(0, self.edges[-1], self.length)
             return documents.select(run_at(self.edges, firsts))
-        rows_before = -(-self.edges[edges_of(documents.counts)] // self.length)
-        return replace(documents, counts=np.diff(rows_before))
+        count = len(documents.counts)
+        # Longer runs are fewer, and those that two hosts share cost more.
+        cuts = np.append(np.arange(0, count, min(1 + math.isqrt(count // 8), _LONGEST_RUN)), count)
+        rows_before = -(-self.edges[edges_of(documents.counts)[cuts]] // self.length)
+        sizes = np.diff(edges_of(documents.sizes)[cuts])
+        return BlockLayout(np.diff(rows_before), sizes, local=documents.local)
 
 
 @dataclass(frozen=True)

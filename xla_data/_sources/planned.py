@@ -100,7 +100,8 @@ class PlannedSource(Source):
 
     def restore(self, state: State) -> None:
         plan = self._make_plan(state.seed, state)
-        require_same({"order": state.settings.get("order")}, {"order": plan.order.settings()})
+        if not isinstance(plan.order, MixOrder):  # which compares only the past of its schedule
+            require_same({"order": state.settings.get("order")}, {"order": plan.order.settings()})
         if state.step > plan.steps:
             raise damaged(f"it stands at step {state.step} of {plan.steps}")
         self._plan, self._seed, self._length = plan, state.seed, len(self._dataset)

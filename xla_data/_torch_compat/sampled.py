@@ -56,6 +56,11 @@ class SampledSource(Source):
         return reader_for(self._dataset, batched, rank, collate_fn, seeded=self._seeded)
 
     def open(self, start: Start, workers: WorkerLayout) -> Epoch:
+        if isinstance(self._dataset, Dataset) and self._dataset._is_scheduled:
+            raise UsageError(
+                "The dataset is a mixture with a schedule, which a sampler would not follow. "
+                "Leave the sampler out, and pass shuffle and global_batch_size."
+            )
         saved_epochs = (start.cursor or {}).get("sampler_epoch"), self._epoch_at_load
         if start.cursor and self._samplers.epoch not in saved_epochs:
             # The user has moved the sampler on, and so has left the state's epoch.

@@ -109,6 +109,9 @@ class TFRecordDataset(FileDataset):
     def _collates_like_torch(self) -> bool:
         return self._parser.collates_like_torch
 
+    def _shard_counts(self) -> Indices:
+        return self._table.counts
+
     def _samples(self, indices: Indices, rng_key: RngKey) -> list[Any]:
         return self._read(indices, self._parser.samples)
 
