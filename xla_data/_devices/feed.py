@@ -92,7 +92,7 @@ class Feed(Generic[T]):
             self._raise_failure()
             return None
         self._bytes_taken += nbytes
-        if self._waits_for_room and len(self.ready) < self._depth:
+        if self._waits_for_room and not self._is_full():
             with self._changed:
                 self._changed.notify()
         return item
@@ -143,13 +143,14 @@ class Feed(Generic[T]):
         if stopped:
             self._close_source()
 
+    def _is_full(self) -> bool:
+        nbytes = self._bytes_put - self._bytes_taken
+        return len(self.ready) >= self._depth or nbytes >= self._max_bytes
+
     def _has_room(self) -> bool:
         with self._changed:
             self._waits_for_room = True
-            while not self.stopped and (
-                len(self.ready) >= self._depth
-                or self._bytes_put - self._bytes_taken >= self._max_bytes
-            ):
+            while not self.stopped and self._is_full():
                 self._changed.wait()
             self._waits_for_room = False
         return not self.stopped

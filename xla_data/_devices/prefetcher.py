@@ -7,7 +7,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from operator import attrgetter
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -25,6 +24,8 @@ MAX_BYTES = 256 * 2**20
 _ABORT_JOIN_SECONDS = 0.5
 # Each upload takes the GIL from the training loop twice, so small batches go several at a time.
 _GROUP_BATCHES, _GROUP_BYTES = 4, 8 << 20
+# XLA's step marker visits every live tensor, on the training loop's thread.
+_QUEUED_TENSORS = 64
 
 
 class _Uploaded(NamedTuple):
@@ -35,6 +36,12 @@ class _Uploaded(NamedTuple):
     shape_change: str | None
     host: Flat | None
     """Kept for the consumer to free, where that would cost the uploading thread the GIL."""
+
+
+def _weight(max_bytes: int, item: _Uploaded) -> int:
+    """What a batch counts for in the queue's budget of bytes."""
+    tensors = 0 if item.host is None else len(item.host.tensors)
+    return max(item.nbytes, tensors * max_bytes // _QUEUED_TENSORS)
 
 
 class _Uploader:
@@ -162,7 +169,7 @@ class Prefetcher(Generic[Tag]):
         self._interrupted = False
         self._uploader = uploader = _Uploader(source, backend, has_ready)
         cancel = partial(uploader.cancel, interrupt)
-        feed = Feed(uploader, depth, max_bytes, attrgetter("nbytes"), cancel, UPLOAD_THREAD)
+        feed = Feed(uploader, depth, max_bytes, partial(_weight, max_bytes), cancel, UPLOAD_THREAD)
         self._feed = feed
         stop_feeds_at_exit(type(backend))
         weakref.finalize(self, feed.stop).atexit = False

@@ -6,6 +6,7 @@ unregistered class as a leaf, where torch_xla's loader looks inside.
 
 import copy
 import enum
+import operator
 import sys
 import types
 from collections import UserDict, deque
@@ -23,6 +24,7 @@ _Build = Callable[[Iterator[torch.Tensor]], Any]
 
 _TEXT = frozenset({bytes, str})
 _ATOMS = _TEXT | {int, float, bool, complex, type(None)}
+_SIZES = torch.Tensor.numel, torch.Tensor.element_size
 _OPAQUE = (
     type,
     enum.Enum,
@@ -119,6 +121,8 @@ class Flat:
         return self._visit(torch.from_numpy(np.require(array, native, ["C", "W"])), path)
 
     def _visit_mapping(self, mapping: Any, path: Path) -> _Build:
+        if type(mapping) is dict and set(map(type, mapping.values())) == {torch.Tensor}:
+            return self._visit_columns(mapping, path)
         parts = [(key, self._visit(value, (*path, key))) for key, value in mapping.items()]
         if type(mapping) is dict:
             return lambda tensors: {key: part(tensors) for key, part in parts}
@@ -130,6 +134,14 @@ class Flat:
             return shell
 
         return build
+
+    def _visit_columns(self, columns: dict[Any, torch.Tensor], path: Path) -> _Build:
+        """The usual batch, with no call of Python for each column."""
+        names = list(columns)
+        self.tensors += columns.values()
+        self.paths += [(*path, name) for name in names]
+        self.nbytes += sum(map(operator.mul, *(map(f, columns.values()) for f in _SIZES)))
+        return lambda tensors: dict(zip(names, tensors, strict=False))
 
     def _visit_packed(self, packed: PackedSequence, path: Path) -> _Build:
         # torch insists that `batch_sizes` stay on the CPU.

@@ -1,6 +1,8 @@
 """The backend for torch_xla's devices. Importing this module loads torch_xla."""
 
 from collections.abc import Sequence
+from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from xla_data._order.share import Share
 
 # torch_xla reads these back as the signed type of the same width: token 50000 becomes -15536.
 _WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
+_kind = attrgetter("__class__", "is_cpu", "layout", "is_nested", "dtype")
 
 
 class XlaBackend:
@@ -43,32 +46,41 @@ class XlaBackend:
 
     def upload_many(self, flats: Sequence[Flat]) -> list[Any]:
         """One transfer for all the tensors of several batches."""
-        device, batches = self.device, [list(flat.tensors) for flat in flats]
+        with SingleThreadedCopy(max(flat.nbytes for flat in flats)):
+            tensors = [tensor for flat in flats for tensor in flat.tensors]
+            if self._sharding is None and all(map(_goes_as_it_is, set(map(_kind, tensors)))):
+                sent = iter(self._send(tensors, None))
+                return [flat.rebuild(list(islice(sent, len(flat.tensors)))) for flat in flats]
+            return self._convert_and_send(flats)
+
+    def _convert_and_send(self, flats: Sequence[Flat]) -> list[Any]:
+        batches = [list(flat.tensors) for flat in flats]
         places: list[tuple[list[torch.Tensor], int]] = []
         ready: list[torch.Tensor] = []
         shardings: list[Any] = []
-        with SingleThreadedCopy(max(flat.nbytes for flat in flats)):
-            for flat, tensors in zip(flats, batches, strict=True):
-                own = {
-                    index: _uploadable(tensor, flat.paths[index])
-                    for index, tensor in enumerate(tensors)
-                    if tensor.is_cpu or tensor.device != device
-                }
-                places += [(tensors, index) for index in own]
-                if self._sharding is None or not own:
-                    ready += own.values()
-                else:
-                    arranged, specs = self._sharding.apply(flat, own)
-                    ready += arranged
-                    shardings += specs
-            # The call beneath `send_cpu_data_to_device`, which takes one spec for all and walks
-            # the batch twice. Unlike `Tensor.to`, it sends 0-d values as data, not as constants.
-            sent = ready and torch_xla._XLAC._xla_tensors_from_aten(
-                ready, [self._name] * len(ready), shardings or None
-            )
-        for (tensors, index), tensor in zip(places, sent, strict=True):
-            tensors[index] = _with_class_of(tensors[index], tensor)
+        for flat, tensors in zip(flats, batches, strict=True):
+            own = {
+                index: _uploadable(tensor, flat.paths[index])
+                for index, tensor in enumerate(tensors)
+                if tensor.device != self.device
+            }
+            places += [(tensors, index) for index in own]
+            if self._sharding is None or not own:
+                ready += own.values()
+            else:
+                arranged, specs = self._sharding.apply(flat, own)
+                ready += arranged
+                shardings += specs
+        for (tensors, index), sent in zip(places, self._send(ready, shardings), strict=True):
+            tensors[index] = _with_class_of(tensors[index], sent)
         return [flat.rebuild(tensors) for flat, tensors in zip(flats, batches, strict=True)]
+
+    def _send(self, tensors: list[torch.Tensor], shardings: list[Any] | None) -> Any:
+        # The call beneath `send_cpu_data_to_device`, which takes one spec for all and walks the
+        # batch twice. Unlike `Tensor.to`, it sends 0-d values as data, not as constants.
+        return tensors and torch_xla._XLAC._xla_tensors_from_aten(
+            tensors, [self._name] * len(tensors), shardings or None
+        )
 
     def record_use(self, batch: Any) -> None:
         pass
@@ -108,6 +120,10 @@ def replicas_are_threads() -> bool:
 def host_share(input_sharding: Any, batch_dim: int) -> Share | None:
     """Under SPMD, the rows that this host's devices hold."""
     return needed_share(input_sharding, batch_dim) if xr.is_spmd() else None
+
+
+def _goes_as_it_is(kind: tuple[Any, ...]) -> bool:
+    return kind[:4] == (torch.Tensor, True, torch.strided, False) and kind[4] not in _WIDER
 
 
 def _uploadable(tensor: torch.Tensor, path: Path) -> torch.Tensor:
