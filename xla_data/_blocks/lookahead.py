@@ -112,6 +112,7 @@ class BlockLookahead:
         self._ahead: deque[tuple[int, int]] = deque()
         """For each piece that is not needed yet, the batch that will need it and its size."""
         self._ahead_bytes = 0
+        self._started: set[int] = set()
         self._finished: deque[tuple[int, _Fetches]] = deque()
         """The last batch that needs them, and the fetches whose pins then end."""
         self._next = self._now
@@ -142,7 +143,9 @@ class BlockLookahead:
                     self._ahead_bytes -= self._ahead.popleft()[1]
                 self._next = max(self._next, now)
                 room = self._ahead_bytes < self._ahead_limit and len(self._ahead) < _AHEAD_PIECES
-                if self._next < min(self._stop, now + (_AHEAD_BATCHES if room else 2)):
+                # With every piece on its way to a cache that holds them all, nothing is left to do.
+                idle = len(self._started) == len(self._unread) and self.lead is None
+                if not idle and self._next < min(self._stop, now + (_AHEAD_BATCHES if room else 2)):
                     return True
                 self._changed.wait()
         return False
@@ -160,7 +163,10 @@ class BlockLookahead:
         for piece in fetcher.pieces(self._unit, new) if len(new) else ():
             if self._table.in_place[piece.file] or (wasteful and self._table.ranged[piece.file]):
                 continue
-            fetches = self._in_use[int(self._parts.edges.searchsorted(piece.first, "right")) - 1]
+            part = int(self._parts.edges.searchsorted(piece.first, "right")) - 1
+            if self._unit is not Unit.SPAN:
+                self._started.add(part)
+            fetches = self._in_use[part]
             if piece not in fetches:
                 fetches[piece] = fetcher.start(piece)
                 self._ahead.append((batch, size := self._table.size_of(piece)))
