@@ -185,3 +185,9 @@ def test_the_next_blocks_are_fetched_while_the_consumer_stands_still(server, tmp
         if thread.name == "xla-data-lookahead":
             thread.join(60)
             assert not thread.is_alive()
+
+
+def test_rows_that_repeat_do_not_make_a_host_download_everything(server, tmp_path):
+    dataset = dataset_on(tmp_path).select([row for row in range(TOTAL) for _ in range(4)])
+    with downloading_at_most(server, 0.3):
+        assert steps(loader_of(dataset, global_batch_size=256, rank=1, world_size=4))

@@ -109,10 +109,10 @@ class Fetcher:
         sizes = self.table.blocks.sizes
         return self.table.window * (int(sizes.mean()) + ENTRY_BYTES)
 
-    def begin_pass(self, unit: Unit, first_row: int) -> None:
+    def begin_pass(self, first_row: int) -> None:
         self._capacity, self._retry_at = None, 0.0
         self.used_bytes = self._fetched_bytes = 0
-        self.plan.unit, self.plan.first_row, self.plan.no_room = unit, first_row, False
+        self.plan.first_row, self.plan.no_room = first_row, False
 
     def pieces(self, unit: Unit, rows: Indices) -> list[Piece]:
         if unit is Unit.SPAN:

@@ -14,7 +14,7 @@ from xla_data._ops.lookahead import Upcoming
 from xla_data._order.order import HOLE, Indices
 from xla_data._parallel import Task
 
-_SAMPLED_BATCHES = 8
+_FEWEST_SAMPLED, _MOST_SAMPLED = 4, 64
 _AHEAD_BYTES = 256 << 20
 _AHEAD_PIECES = 1024
 _AHEAD_BATCHES = 4096
@@ -73,22 +73,33 @@ class BlockLookahead:
         rows = self._upcoming(batch)
         return np.empty(0, np.int64) if rows is None else rows[rows != HOLE]
 
+    def _first_batches(self) -> list[Indices]:
+        """Enough to tell how this rank moves through the data."""
+        batches, rows = [self._rows(self._now)], 0
+        for batch in range(self._now + 1, min(self._now + _MOST_SAMPLED, self._stop)):
+            rows += len(batches[-1])
+            if len(batches) >= _FEWEST_SAMPLED and rows >= self._table.window:
+                break
+            batches.append(self._rows(batch))
+        return batches
+
     def _begin(self) -> None:
         fetcher, table = self._fetcher, self._table
-        numbers = range(self._now, min(self._now + _SAMPLED_BATCHES, self._stop))
-        batches = [self._rows(batch) for batch in numbers] or [np.empty(0, np.int64)]
+        batches = self._first_batches()
         rows = np.concatenate(batches)
         batch_rows = max(len(rows) / len(batches), 1e-3)
         share = min(batch_rows * (self._stop - self._now) / table.length, 1)
-        fetcher.begin_pass(Unit.BLOCK, int(batches[0][0]) if len(batches[0]) else -1)
+        fetcher.begin_pass(int(batches[0][0]) if len(batches[0]) else -1)
         in_order = len(rows) > 1 and bool((np.diff(rows) >= 0).all())
-        if share > 0.9 and fetcher.fits:
-            unit = Unit.CHUNK
-        elif in_order:
+        if in_order:
             covered = sum(span.stop - span.first for each in batches for span in table.spans(each))
             unit = Unit.CHUNK if covered > 0.75 * (rows[-1] - rows[0]) else Unit.SPAN
         else:
-            unit = Unit.BLOCK
+            # A rank that reads all rows may fetch neighbouring blocks together. Its count of rows
+            # can mislead where they repeat, but only such a rank meets the order's whole window.
+            turn = table.blocks.part_of(rows[: table.window])
+            reads_all = share > 0.9 and len(np.unique(turn)) > 0.6 * len(turn)
+            unit = Unit.CHUNK if reads_all and fetcher.fits else Unit.BLOCK
         self._unit = fetcher.plan.unit = unit
         self._parts = table.blocks if unit is Unit.BLOCK else table.chunks
         self._patience = 0 if in_order else table.idle_rows
