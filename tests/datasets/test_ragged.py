@@ -41,9 +41,7 @@ def test_a_batch_is_what_an_embedding_bag_takes(path, way, pad_to):
         rows, ids = batch["row"].tolist(), batch["ids"]
         flat = [number for row in rows for number in ROWS[row]]
         assert ids.values.tolist() == flat + [0] * ((pad_to or len(flat)) - len(flat))
-        sums = torch.nn.functional.embedding_bag(
-            ids.values, table, ids.offsets, mode="sum", include_last_offset=True
-        )
+        sums = torch.nn.functional.embedding_bag(ids.values, table, ids.offsets, mode="sum")[:-1]
         assert torch.allclose(sums, torch.stack([table[ROWS[row]].sum(0) for row in rows]))
         pairs = [each.tolist() for each in batch["pairs"].unbind()]
         assert pairs == [[[0.5, row]] * len(ROWS[row]) for row in rows]
