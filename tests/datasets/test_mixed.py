@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import xla_data as xd
 from xla_data._ops.collate import collate
-from xla_data._ops.foreign import adopt
 
 
 def sources(*sizes):
@@ -135,7 +134,7 @@ def test_the_seed_sets_the_pattern_and_saved_states_can_rely_on_it():
 
 
 def test_a_repeated_sample_is_transformed_anew():
-    noise = adopt([0]).map(lambda _, rng: rng.random(), random=True)
+    noise = xd.as_dataset([0]).map(lambda _, rng: rng.random(), random=True)
     values = list(xd.mix([noise, noise, [-1.0] * 5], [1, 1, 1]))
     assert len({value for value in values if value >= 0}) == len(values) - 5
 
@@ -194,7 +193,7 @@ def test_misuse_is_explained(datasets, weights, message):
 
 
 def test_the_loader_reads_no_further_ahead_than_a_source_with_a_small_cache_asks():
-    parts, closed = [adopt(rows) for rows in sources(4, 4, 4)], []
+    parts, closed = [xd.as_dataset(rows) for rows in sources(4, 4, 4)], []
     for part, lead in zip(parts, (5, 3), strict=False):
         fetcher = SimpleNamespace(lead=lead, close=lambda lead=lead: closed.append(lead))
         part._lookahead = lambda upcoming, fetcher=fetcher: fetcher

@@ -14,7 +14,7 @@ from tests.support.framed import framed, numbered
 from tests.support.fresh import run_python
 from tests.support.shards import FEATURES, ids, loaded_ids, record, shards, write
 from xla_data._native import _core
-from xla_data._ops.dataset import RngKey
+from xla_data._ops.rng import RngKey
 from xla_data._storage.store import Storage
 
 

@@ -11,7 +11,8 @@ import torch
 import xla_data as xd
 from tests.support import gcs
 from tests.support.framed import framed, numbered
-from xla_data._ops.dataset import RngKey, StreamRequest
+from xla_data._ops.rng import RngKey
+from xla_data._ops.streams.base import StreamRequest
 from xla_data._storage import store
 from xla_data.compat import TfRecordReader
 

@@ -13,8 +13,8 @@ from torchvision.transforms import functional
 
 import xla_data as xd
 from benchmarks.photos import photo_jpegs
-from xla_data._ops.dataset import RngKey
 from xla_data._ops.mapped import rows_of
+from xla_data._ops.rng import RngKey
 from xla_data.vision import CenterCrop, RandomResizedCrop
 from xla_data.vision._jpeg import read_header
 

@@ -7,8 +7,9 @@ import numpy as np
 from torch.utils.data import BatchSampler, ConcatDataset, IterableDataset, Subset
 
 from xla_data._errors import UsageError
-from xla_data._ops.dataset import Dataset, Stream
+from xla_data._ops.dataset import Dataset
 from xla_data._ops.foreign import unwrapped
+from xla_data._ops.streams.base import Stream
 from xla_data._ops.streams.endless import EndlessStream
 from xla_data._sources.batching import Batching
 from xla_data._sources.chunked import ChunkedSource

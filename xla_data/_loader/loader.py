@@ -27,7 +27,8 @@ from xla_data._loader.replicas import per_replica
 from xla_data._loader.stats import Stats
 from xla_data._loader.workers import IdleWorkers, WorkerSettings, choose_workers, default_workers
 from xla_data._ops.collate import collate
-from xla_data._ops.dataset import Dataset, Stream
+from xla_data._ops.dataset import Dataset
+from xla_data._ops.streams.base import Stream
 from xla_data._order.share import Share
 from xla_data._sources.batching import Batching, check_arguments, find_batching
 from xla_data._sources.protocol import Reader, Source, Start, WorkerLayout

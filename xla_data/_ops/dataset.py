@@ -17,12 +17,10 @@ from xla_data._ops.error_context import add_note
 from xla_data._ops.filter import Predicate, kept_indices
 from xla_data._ops.index_maps import Listed, index_map_of
 from xla_data._ops.indices import checked_indices
-from xla_data._ops.lookahead import Lookahead, Upcoming
 from xla_data._ops.mapped import Mapped
 from xla_data._ops.rng import NO_EPOCH, RngKey, SharedEpoch, current_rng_key, fresh_rng_key
 from xla_data._ops.selected import Selected
 from xla_data._ops.split import RandomPart, part_sizes
-from xla_data._ops.streams.base import Stream
 from xla_data._ops.streams.endless import DatasetStream, EndlessStream
 from xla_data._ops.user_code import EpochSetter, read_batch
 from xla_data._order.order import Indices
@@ -30,16 +28,6 @@ from xla_data._storage.files import PathLike
 from xla_data._storage.indexes import IndexStore
 from xla_data._storage.store import Storage
 from xla_data._timing import stage
-
-__all__ = [
-    "Dataset",
-    "Lookahead",
-    "MappedDataset",
-    "RngKey",
-    "Stream",
-    "Upcoming",
-    "checked_indices",
-]
 
 
 class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
@@ -183,10 +171,6 @@ class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
         if self.__epoch is not None:
             return self.__epoch.key
         return fresh_rng_key() if self._is_random else NO_EPOCH
-
-    @property
-    def _rng_key(self) -> RngKey:
-        return self._key_for(checked_indices([], 0))
 
     # The contract, for a user's class that defines `read`.
 

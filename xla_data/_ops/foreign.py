@@ -12,10 +12,11 @@ from xla_data._fingerprint.keys import code_fingerprint
 from xla_data._ops.concatenated import ConcatenatedDataset
 from xla_data._ops.content import content_digest
 from xla_data._ops.contract import BaseDataset
-from xla_data._ops.dataset import Dataset, Stream
+from xla_data._ops.dataset import Dataset
 from xla_data._ops.error_context import add_note
 from xla_data._ops.hugging_face import TableReader, is_hugging_face
 from xla_data._ops.rng import RngKey
+from xla_data._ops.streams.base import Stream
 from xla_data._ops.user_code import EpochSetter, Seeder, read_batch
 from xla_data._order.order import Indices
 from xla_data._timing import stage
@@ -48,9 +49,6 @@ def as_dataset(dataset: Any) -> Dataset:
         return HuggingFaceDataset(dataset)
     operation = _operation_of(dataset)
     return ForeignDataset(dataset) if operation is None else TorchOperation(dataset, operation)
-
-
-adopt = as_dataset
 
 
 def unwrapped(dataset: Any) -> Dataset | None:

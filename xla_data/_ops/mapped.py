@@ -81,6 +81,3 @@ class Mapped(BaseDataset):
         transform = self._transform
         code = code_fingerprint(transform.fn, transform.random, transform.batched)
         return fingerprint("map", self._source._fingerprint(), code)
-
-
-MappedDataset = Mapped

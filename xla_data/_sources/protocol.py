@@ -19,7 +19,8 @@ from xla_data import _randomness
 from xla_data._devices.backend import find_rank
 from xla_data._errors import UsageError
 from xla_data._executors.protocol import Executor
-from xla_data._ops.dataset import Dataset, Stream
+from xla_data._ops.dataset import Dataset
+from xla_data._ops.streams.base import Stream
 from xla_data._order.permutation import derive_seed
 from xla_data._order.plan import Mask
 from xla_data._sources.batching import Batching

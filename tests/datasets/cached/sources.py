@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from xla_data._ops.dataset import RngKey
+from xla_data._ops.rng import RngKey
 
 
 class Rows:

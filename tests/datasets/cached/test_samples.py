@@ -26,7 +26,6 @@ from xla_data._cache.codec.decode import decode, inflate
 from xla_data._cache.codec.encode import deflate, encode
 from xla_data._native import _core
 from xla_data._ops.collate import collate
-from xla_data._ops.foreign import adopt
 
 
 class Pair(typing.NamedTuple):
@@ -235,7 +234,9 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_batch_is_the_sources_whether_missed_or_hit(tmp_path, shape, ours, compress):
     samples = [SHAPES[shape](index) for index in range(8)]
-    cached = xd.CachedDataset(adopt(samples) if ours else samples, tmp_path, compress=compress)
+    cached = xd.CachedDataset(
+        xd.as_dataset(samples) if ours else samples, tmp_path, compress=compress
+    )
     for indices in [3, 1], [3, 1], [1, 5, 5, 0], [2], [7, 6, 4], [0, 7, 7]:
         want = (collate if ours else default_collate)([samples[index] for index in indices])
         assert_same(batch_of(cached, indices), want)
