@@ -239,8 +239,9 @@ class CachedDataset(Dataset):
         return self._manifest.identity
 
     def _content_digest(self) -> str | None:
-        source = self._source
-        return self._manifest.content if source is None else source.dataset._content_digest()
+        if self._manifest.content is None and self._source is not None:
+            return self._source.dataset._content_digest()
+        return self._manifest.content
 
     def _fingerprint(self) -> str:
         facts = self._manifest
