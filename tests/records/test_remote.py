@@ -12,7 +12,7 @@ import xla_data as xd
 from tests.support import gcs
 from tests.support.framed import framed, numbered
 from xla_data._ops.rng import RngKey
-from xla_data._ops.streams.base import StreamRequest
+from xla_data._ops.streams.groups import StreamRequest
 from xla_data._storage import store
 from xla_data.compat import TfRecordReader
 
