@@ -28,6 +28,7 @@ def main():
         importlib.import_module("torch_xla")
     # Any other output fails the soak. A cache this small is now and then full of shards in use.
     warnings.filterwarnings("ignore", "The cache at .* has no room", xd.XlaDataWarning)
+    warnings.filterwarnings("ignore", "The state has no position", xd.XlaDataWarning)
     warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
     warnings.filterwarnings("ignore", "This DataLoader will create", UserWarning)
     gc.freeze()

@@ -6,6 +6,7 @@ back the sum of all the gradients.
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import traceback
@@ -19,6 +20,7 @@ import torch
 
 import xla_data as xd
 from tests.soak.scenario import GLOBAL_BATCH, INPUTS, LEARNING_RATE, MOMENTUM, PIXELS
+from tests.soak.text_rank import train_on_text
 
 FEATURES = {"id": xd.Int64(), "label": xd.Int64(), "encoded": xd.Bytes()}
 OPTIONS = {"stall_timeout": 0.5}
@@ -63,7 +65,10 @@ def serve(driver):
         )
         try:
             with simulated_disk(job.host / "files", job.disk):
-                report = (reopen if job.reopen else train)(job, driver)
+                if job.text:
+                    report = train_on_text(job, functools.partial(exchange, driver), OPTIONS)
+                else:
+                    report = (reopen if job.reopen else train)(job, driver)
         except Stopped:
             report = ("stopped",)
         except Exception:
@@ -85,6 +90,13 @@ def simulated_disk(folder, size):
         return SimpleNamespace(f_blocks=size, f_bavail=max(size - used, 0), f_frsize=1)
 
     return mock.patch("os.statvfs", statvfs) if size else contextlib.nullcontext()
+
+
+def exchange(driver, *report):
+    driver.send(report)
+    if (reply := driver.recv()) is None:
+        raise Stopped
+    return reply
 
 
 def open_caches(job):
@@ -116,12 +128,6 @@ def train(job, driver):
     model, optimizer = new_model(job.device or "cpu")
     parts = {"model": model, "optimizer": optimizer, "data": loader}
 
-    def exchange(*report):
-        driver.send(report)
-        if (reply := driver.recv()) is None:
-            raise Stopped
-        return reply
-
     def save(path):
         if path is not None:
             state = {name: part.state_dict() for name, part in parts.items()}
@@ -138,11 +144,11 @@ def train(job, driver):
                 optimizer.zero_grad()
                 (errors.square().sum() / GLOBAL_BATCH).backward()
                 gradient = model.weight.grad
-                total, path = exchange("step", rows_of(batch, mask), gradient.cpu().numpy())
+                total, path = exchange(driver, "step", rows_of(batch, mask), gradient.cpu().numpy())
                 model.weight.grad = torch.from_numpy(total).to(gradient.device)
                 optimizer.step()
                 save(path)
-            save(exchange("epoch", model.weight.detach().cpu().numpy()[0])[1])
+            save(exchange(driver, "epoch", model.weight.detach().cpu().numpy()[0])[1])
         return "done", loader.stats()["counts"]
 
 

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import itertools
+import operator
 import re
 import shutil
 from dataclasses import dataclass, replace
@@ -12,7 +14,7 @@ from pathlib import Path
 from tests.soak import leaks
 from tests.soak.ambush import Ambush
 from tests.soak.crew import SEATS
-from tests.soak.oracle import History, Oracle, Violation, agreed, require
+from tests.soak.oracle import Oracle, Violation, agreed, require
 from tests.soak.scenario import GLOBAL_BATCH, make_data
 
 HANG_SECONDS = 120
@@ -42,6 +44,7 @@ class Job:
     checkpoint: str | None = None
     warmup: bool = False
     reopen: bool = False
+    text: bool = False
 
 
 class Run:
@@ -50,10 +53,10 @@ class Run:
         self._server, self._crew, self._tally = server, crew, tally
         self._bucket = f"gs://bucket/{scenario.name}"
         self._rng = scenario.random("driver")
-        data = make_data(scenario)
+        data, self._oracle = self._prepare()
+        self._beginning = self._oracle.history
         for name, content in data.files.items():
             server.put(f"{scenario.name}/data/{name}", content)
-        self._oracle = Oracle(data.contents)
         self._hosts = [self._folder / f"host-{number}" for number in range(scenario.hosts)]
         rooms = zip(self._hosts, scenario.rooms, strict=False)
         self._limits = {host: int(data.plain_bytes * room) for host, room in rooms}
@@ -81,6 +84,14 @@ class Run:
         shutil.rmtree(self._folder)
         self._server.forget()
 
+    def _prepare(self):
+        data = make_data(self._scenario)
+        return data, Oracle(data.contents)
+
+    def _latest_kill(self):
+        """In steps from the start of a job: a little over an epoch."""
+        return self._scenario.samples // GLOBAL_BATCH + 3
+
     def _job(self, host, **rest):
         scenario = self._scenario
         return Job(
@@ -106,7 +117,7 @@ class Run:
         rng.shuffle(numbers)
         seats = [self._crew.seat(number) for number in numbers]
         checkpoint = next(filter(self._exists, reversed(self._checkpoints)), None)
-        self._oracle.history = self._checkpoints.get(checkpoint, History())
+        self._oracle.history = self._checkpoints.get(checkpoint, self._beginning)
         shared = {"world_size": world_size, "checkpoint": checkpoint, "warmup": rng.random() < 0.15}
         for rank, (number, seat) in enumerate(zip(numbers, seats, strict=True)):
             on_xla = number == ON_XLA and self._crew.has_xla
@@ -122,9 +133,10 @@ class Run:
         self._tally.counts.update(resumes=checkpoint is not None)
 
         self._worker_killed = set()
-        epoch = self._scenario.samples // GLOBAL_BATCH
         steps = (
-            0 if rng.random() < (0.8 if shared["warmup"] else 0.2) else rng.randint(1, epoch + 3)
+            0
+            if rng.random() < (0.8 if shared["warmup"] else 0.2)
+            else rng.randint(1, self._latest_kill())
         )
         aim = self._scenario.random(f"kill {self._kills_left}")
         ambush = Ambush(rng, steps, lambda: self._strike(seats, aim))
@@ -155,7 +167,7 @@ class Run:
             total = None
             if kinds[0] == "step":
                 self._oracle.step([rows for _, rows, _ in reports])
-                total = sum(gradient for _, _, gradient in reports)
+                total = functools.reduce(operator.add, (part for _, _, part in reports))
                 samples = sum(row is not None for _, rows, _ in reports for row in rows)
                 self._tally.counts.update(steps=1, samples=samples)
             else:

@@ -12,6 +12,8 @@ GLOBAL_BATCH = 48
 PIXELS = 1024
 """A sample's first bytes, which are augmented. The model sees the first `INPUTS` of them."""
 INPUTS = 16
+TEXT_LENGTH, TEXT_SHORTEST, TEXT_STEPS = 256, 20, 18
+"""For runs on raw text: tokens in a row, characters that pass the filter, and steps."""
 LEARNING_RATE, MOMENTUM = 0.01, 0.5
 # A cache in a bucket sizes its objects by the first sample. This makes them 64 samples each.
 _FIRST_SAMPLE_BYTES = 600_000

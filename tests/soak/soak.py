@@ -9,6 +9,7 @@ from tests.soak.faults import FaultyServer
 from tests.soak.oracle import Violation, require
 from tests.soak.run import VETERAN, Run
 from tests.soak.scenario import draw
+from tests.soak.text import TextRun
 
 
 @dataclass
@@ -39,8 +40,9 @@ class Soak(contextlib.ExitStack):
 
     def run(self, number):
         scenario = draw(self._seed, number)
+        kind = TextRun if number % 4 == 3 else Run
         try:
-            Run(scenario, self._folder, self.server, self.crew, self.tally).complete()
+            kind(scenario, self._folder, self.server, self.crew, self.tally).complete()
         except Violation as error:
             raise Violation(f"{error}\nIn {scenario}") from None
 

@@ -14,6 +14,7 @@ def test_every_sample_comes_once_per_epoch_through_faults_and_kills(tmp_path, mo
             "a cache on disk and one in the bucket": tally.counts["runs"] >= 2,
             "a small disk": tally.counts["small_disks"],
             "every epoch from blocks": tally.counts["without_a_cached_dataset"],
+            "a kill while training on raw text": tally.counts["killed_text_runs"],
             "every world size": len(tally.world_sizes) == 4,
             "both executors": len(tally.executors) == 2,
             "a killed rank": tally.kills["rank"],
@@ -36,7 +37,7 @@ def test_every_sample_comes_once_per_epoch_through_faults_and_kills(tmp_path, mo
         # The same ranks, to spare their imports, show that their reports do reach the oracle.
         monkeypatch.setattr(Run, "_hear", lambda *given, hear=Run._hear: altered(hear(*given)))
         with pytest.raises(Violation, match="is altered"):
-            soak.run(number + 1)
+            soak.run(4 * (number + 1))
         soak.finish()
 
 

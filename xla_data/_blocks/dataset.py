@@ -235,7 +235,7 @@ class FileDataset(Dataset):
                 with pin, open(pin.path, "rb") as stream:
                     stream.seek(start)
                     return stream.read(_DIGEST_BYTES)
-            return copies.read(file, start, start + _DIGEST_BYTES)
+            return copies.storage.read_confirmed(file, start, start + _DIGEST_BYTES)
 
         remote = any(copies.is_remote(self._files[number]) for number, _ in places)
         parts = in_parallel(read, places, REQUESTS_AT_ONCE if remote else 1)

@@ -23,6 +23,7 @@ from xla_data._timing import count
 
 _T = TypeVar("_T")
 
+_MOST_READINGS = 5
 RANGE_BYTES = 4 << 20
 NO_OBJECT = "0"
 """The version of a GCS object that does not exist."""
@@ -166,6 +167,15 @@ class Storage:
         if stop - start <= RANGE_BYTES:
             return backend.read(file, start, stop)
         return b"".join(self._ranges(file, start, stop))
+
+    def read_confirmed(self, file: StoredFile, start: int, stop: int) -> bytes:
+        """For bytes that no checksum covers: a remote range is read until two readings agree."""
+        readings = [self.read(file, start, stop)]
+        while not file.is_local and readings.count(readings[-1]) < 2:
+            if len(readings) == _MOST_READINGS:
+                raise StorageError(f"{file.url} gives other bytes at each read. Check the network.")
+            readings.append(self.read(file, start, stop))
+        return readings[-1]
 
     def _ranges(self, file: StoredFile, start: int, stop: int) -> Generator[bytes, None, None]:
         backend = self._backend(file.url)

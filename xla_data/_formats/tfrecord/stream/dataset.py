@@ -184,7 +184,9 @@ class TFRecordStream(FileStream):
                 for file in files[:: -(-len(files) // _DIGESTED_FILES)]
                 for start in sorted({0, max(file.size - _DIGESTED_BYTES, 0)})
             ]
-            pieces = in_parallel(lambda where: storage.read(*where), ranges, _DIGESTED_FILES)
+            pieces = in_parallel(
+                lambda where: storage.read_confirmed(*where), ranges, _DIGESTED_FILES
+            )
             self._digest = hashlib.sha256(b"".join(pieces)).hexdigest()[:16]
         return self._digest
 
