@@ -124,6 +124,10 @@ class FileDataset(Dataset):
         finished = type(self._format).read_samples not in _DEFAULT_READ_SAMPLES
         return batch if finished and isinstance(batch, Mapping) else as_batch(batch)
 
+    def _documents(self, indices: Indices, rng_key: RngKey) -> Any:
+        read = getattr(self._format, "_read_documents", None)
+        return self._read_with(read, indices) if read else self._batch(indices, rng_key)
+
     def _read_rows(self, indices: Indices, consume: Callable[..., Any]) -> Any:
         """`consume` of a `RecordFormat`'s selection, or of a `Format`'s (blocks, which, rows).
 

@@ -115,6 +115,10 @@ class TokenFormat(RecordFormat):
     def read_samples(self, records: Records) -> list[Any]:
         return [{KEY: row} for row in self._documents(records)]
 
+    def _read_documents(self, records: Records) -> dict[str, Any]:
+        """As stored, for `pack`, which widens whole rows."""
+        return {KEY: [np.frombuffer(row, self._dtype) for row in records]}
+
     def _documents(self, records: Records) -> list[torch.Tensor]:
         return [
             torch.from_numpy(np.frombuffer(row, self._dtype).astype(np.int64)) for row in records

@@ -54,6 +54,10 @@ class BaseDataset(ABC):
         """
         return None
 
+    def _documents(self, indices: Indices, rng_key: RngKey) -> Any:
+        """The same samples for `pack`, as a list or a dict of columns, whichever is cheaper."""
+        return self._samples(indices, rng_key)
+
     @abstractmethod
     def _fingerprint(self) -> str:
         """A digest that changes whenever a sample might: the key of a cache."""

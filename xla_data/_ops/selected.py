@@ -47,6 +47,9 @@ class Selected(BaseDataset):
     def _batch(self, indices: Indices, rng_key: RngKey) -> Any:
         return self._source._batch(self._index_map(indices), rng_key)
 
+    def _documents(self, indices: Indices, rng_key: RngKey) -> Any:
+        return self._source._documents(self._index_map(indices), rng_key)
+
     def _batches(self, batches: Sequence[Indices], rng_key: RngKey) -> list[Any]:
         return self._source._batches(map_batches(self._index_map, batches), rng_key)
 

@@ -63,7 +63,6 @@ class LaneShares:
         self._total = samples * -(-lanes // samples)
         self._lengths = even_parts(self._total, lanes)
         self.longest = int(self._lengths.max())
-        self.has_blocks = layout is not None
         self._tracks = None
         self._run = 1 if request.scatter else request.width
         if layout is None or samples < lanes:

@@ -117,8 +117,7 @@ class RankLanes:
         self._fill(readers.values(), width)
         pieces = [piece for lane in readers for piece in readers[lane].take(self._places[lane])]
         if len(readers) * width > self.size:
-            own = [Piece(chunk, rows[at >= 0], at[at >= 0]) for chunk, rows, at in pieces]
-            pieces = [piece for piece in own if len(piece.rows)]
+            pieces = [own for piece in pieces for own in piece.without_gaps()]
         return pieces, self._positions()
 
     def close(self) -> None:

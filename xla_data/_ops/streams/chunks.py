@@ -1,7 +1,7 @@
 """A chunk of a lane: as operations pass it on, and as it leaves a worker."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -61,8 +61,8 @@ class LazyChunk:
     """Samples before the end of the lane's epoch. No chunk of a dataset spans two."""
     checksum: int
     """Of all that decides which samples stand in which row."""
-    in_columns: bool = False
-    """Whether `rows.batch()` is cheaper than `rows.samples()`."""
+    documents: Callable[[], Any]
+    """The same rows for `pack`: `rows.samples` or `rows.batch`, or whatever is cheaper."""
     packed: Packed | None = None
 
     def compute(self, path: tuple[int, ...]) -> "Chunk":
@@ -85,8 +85,17 @@ class Piece(NamedTuple):
     """The `rows` of a chunk that stand at these `places` of a batch."""
 
     chunk: Chunk
-    rows: Indices
+    rows: slice
     places: Indices
+
+    def without_gaps(self) -> list["Piece"]:
+        """Leaves out the rows whose place is negative."""
+        edges = np.flatnonzero(np.diff(self.places >= 0, prepend=False, append=False)).tolist()
+        first = self.rows.start
+        return [
+            Piece(self.chunk, slice(first + start, first + stop), self.places[start:stop])
+            for start, stop in zip(edges[::2], edges[1::2], strict=True)
+        ]
 
 
 def checksum_of(values: Any, earlier: int = 0) -> int:
@@ -127,10 +136,10 @@ def _by_source(pieces: Sequence[Piece]) -> list[tuple[Indices, list[Any] | Packe
 
 
 def _joined(pieces: list[Piece]) -> list[Any] | Packed:
-    parts: list[tuple[Any, Indices]] = [(piece.chunk.data, piece.rows) for piece in pieces]
+    parts: list[tuple[Any, slice]] = [(piece.chunk.data, piece.rows) for piece in pieces]
     first = parts[0][0]
     if not isinstance(first, Packed):
-        return [samples[row] for samples, rows in parts for row in rows.tolist()]
+        return [sample for samples, rows in parts for sample in samples[rows]]
     columns = {
         key: np.concatenate([data.columns[key][rows] for data, rows in parts])
         for key in first.columns

@@ -170,8 +170,8 @@ class DatasetStream(EndlessStream):
         indices = shares.take(epoch, lane.number, np.arange(offset, stop))
         end = {"epoch": epoch + stop // length, "offset": stop % length}
         rows = rows_of(dataset, indices, RngKey(lane.request.seed, epoch))
-        in_columns = not dataset._runs_python and shares.has_blocks
-        return LazyChunk(rows, end, len(indices), length - stop, checksum_of(indices), in_columns)
+        documents = functools.partial(dataset._documents, indices, rows.rng_key)
+        return LazyChunk(rows, end, len(indices), length - stop, checksum_of(indices), documents)
 
     def _shares_for(self, request: LaneRequest) -> LaneShares:
         if (shares := self._shares.get(request)) is None:
@@ -240,7 +240,8 @@ class _Mapped(Operation):
             samples=lambda: transform.samples(chunk.rows),
             batch=lambda: transform.batch(chunk.rows),
         )
-        return replace(chunk, rows=rows, in_columns=transform.batched, packed=None)
+        documents = rows.batch if transform.batched else rows.samples
+        return replace(chunk, rows=rows, documents=documents, packed=None)
 
 
 class _Filtered(Operation):
@@ -271,7 +272,7 @@ class _Filtered(Operation):
             name=lambda row: chunk.rows.name(int(kept[row])),
         )
         checksum = checksum_of(kept, chunk.checksum)
-        return replace(chunk, rows=rows, checksum=checksum, in_columns=False, packed=None)
+        return replace(chunk, rows=rows, checksum=checksum, documents=rows.samples, packed=None)
 
 
 def in_memory(rows: Rows, samples: list[Any]) -> Rows:

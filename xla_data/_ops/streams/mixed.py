@@ -121,7 +121,7 @@ class MixedStream(EndlessStream):
             name=lambda row: f"a sample of {self._name_at(lane, int(slots[row]))}",
         )
         checksum = checksum_of([piece.chunk.checksum for piece in pieces])
-        return LazyChunk(rows, reader.position(), wanted, math.inf, checksum)
+        return LazyChunk(rows, reader.position(), wanted, math.inf, checksum, rows.samples)
 
     def _name_at(self, lane: Lane, slot: int) -> str:
         ((source, _, _),) = self._pattern(lane.request).split(

@@ -1,7 +1,5 @@
 """`pack` over a stream: each chunk packs documents of its own, until its rows are nearly full."""
 
-from typing import Any
-
 import numpy as np
 
 from xla_data._ops.streams.chunks import Cursor, Lane, LazyChunk, Packed, checksum_of
@@ -19,20 +17,30 @@ from xla_data._timing import stage
 _FEWEST_ROWS, _MOST_ROWS = 48, 256
 _WANTED_FILL = 0.98
 _FIRST_READ = 8
+# Tokens that are already made cost so little that the work for each chunk would exceed them.
+_MADE_TOKENS_IN_LANES, _MADE_TOKENS_IN_CHUNK = 1 << 24, 1 << 20
 
 
 class PackedStream(Operation):
     def __init__(self, source: EndlessStream, packer: Packer) -> None:
         super().__init__(source, {"pack": packer.settings()})
         self._packer = packer
+        self._tokens_are_made = not any(map(callable, source._user_objects()))
 
     def __repr__(self) -> str:
         return f"pack({self._source!r}, {self._packer.length})"
+
+    @property
+    def _runs_python(self) -> bool:
+        return True  # Its many short native calls would keep threads waiting for the GIL.
 
     def _chunk(self, lane: Lane, start: Cursor, wanted: int) -> LazyChunk:
         packer = self._packer
         documents = _Documents(self._source, packer, self._source_lane(lane), start)
         rows = max(wanted, _FEWEST_ROWS)
+        if self._tokens_are_made and start:
+            tokens = min(_MADE_TOKENS_IN_LANES // lane.request.lanes, _MADE_TOKENS_IN_CHUNK)
+            rows = max(rows, tokens // packer.length)
         while True:
             documents.read_up_to(rows * packer.length, self._patience)
             table = packer.row_table(documents.lengths, np.array([len(documents.lengths)]))
@@ -58,7 +66,7 @@ class PackedStream(Operation):
         )
         end = {**last.end, "next_read": min(documents.read, MOST_READ)}
         return LazyChunk(
-            packed, end, documents.read, last.left, checksum, True, Packed(packer, columns)
+            packed, end, documents.read, last.left, checksum, packed.batch, Packed(packer, columns)
         )
 
 
@@ -97,7 +105,7 @@ class _Documents:
         if not len(chunk.rows.keys):
             return
         spec = self._packer.spec
-        found: Any = chunk.rows.batch() if chunk.in_columns else chunk.rows.samples()
+        found = chunk.documents()
         with stage("collate"):
             columns = spec.read(found, chunk.rows.name)
         for key, arrays in columns.items():

@@ -92,9 +92,9 @@ class ChunkReader:
         self._at_hand -= len(places)
         while len(places):
             task, chunk = self._chunks[0]
-            rows = np.arange(self._taken, min(self._taken + len(places), chunk.size))
-            pieces.append(Piece(chunk, rows, places[: len(rows)]))
-            places, self._taken = places[len(rows) :], self._taken + len(rows)
+            count = min(len(places), chunk.size - self._taken)
+            pieces.append(Piece(chunk, slice(self._taken, self._taken + count), places[:count]))
+            places, self._taken = places[count:], self._taken + count
             self._position = _position_in(task, chunk, self._taken)
             if self._taken == chunk.size:
                 self._chunks.popleft()
