@@ -1,9 +1,10 @@
-"""A small byte-level language model on packed text, sharded over all devices by SPMD.
+"""Trains a small Llama straight from raw text, sharded over all devices by SPMD.
 
-Run: CPU_NUM_DEVICES=4 PJRT_DEVICE=CPU python examples/language_model.py docs checkpoint.pt
+Run: CPU_NUM_DEVICES=4 PJRT_DEVICE=CPU python examples/language_model.py "text/*.parquet" run.pt
 
-Kill it and run it again, on another number of devices if you like. It carries on from the last
-checkpoint with the batches that it would have seen, as the printed checksums show.
+The files are Parquet or JSON Lines with a column "text", on disk or in a bucket. Kill the script
+and run it again, on another number of devices if you like. It carries on from its last checkpoint
+with the batches and losses that it would have had.
 """
 
 import argparse
@@ -14,89 +15,75 @@ import torch
 import torch_xla
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from torch import nn
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import xla_data as xd
 
-LENGTH, WIDTH, BATCH, STEPS = 64, 64, 16, 120
+LENGTH, BATCH, SAVE_EVERY = 64, 16, 10
 
 
-def packed_paragraphs(folder: Path) -> torch.utils.data.Dataset:
-    texts = [file.read_bytes() for file in sorted(folder.glob("*.md"))]
-    paragraphs = [paragraph for text in texts for paragraph in text.split(b"\n\n")]
-    return xd.pack([{"input_ids": list(paragraph)} for paragraph in paragraphs], LENGTH)
+def packed_text(paths: str, tokenizer):
+    """Nothing is read here: documents are tokenised, filtered and packed as training needs them."""
+    dataset = xd.ParquetDataset if paths.endswith(".parquet") else xd.JsonlDataset
+    documents = (
+        dataset(paths, columns=["text"])
+        .stream()
+        .map(lambda batch: tokenizer(batch["text"]), batched=True)
+        .filter(lambda document: len(document["input_ids"]) >= 8)
+    )
+    return xd.pack(documents, LENGTH, eos=tokenizer.eos_token_id, layout="transformers")
 
 
-def checksum(tokens: torch.Tensor) -> torch.Tensor:
-    return (tokens * torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)).sum()
-
-
-class Model(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(256, WIDTH), nn.Embedding(LENGTH, WIDTH)
-        self.project, self.head = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, 256)
-
-    def forward(self, input_ids, segment_ids, positions):
-        """The mean loss. Tokens see, and predict, only tokens of their own document."""
-        hidden = self.tokens(input_ids) + 0.1 * self.positions(positions)
-        same_document = segment_ids[:, :, None] == segment_ids[:, None, :]
-        visible = same_document & (positions[:, :, None] >= positions[:, None, :])
-        query, key, value = self.project(hidden).chunk(3, dim=-1)
-        hidden = hidden + nn.functional.scaled_dot_product_attention(query, key, value, visible)
-        logits = self.head(hidden)[:, :-1].flatten(0, 1)
-        losses = nn.functional.cross_entropy(logits, input_ids[:, 1:].flatten(), reduction="none")
-        counted = (segment_ids[:, 1:] == segment_ids[:, :-1]) & (segment_ids[:, 1:] > 0)
-        return (losses * counted.flatten()).sum() / counted.sum()
+def new_model(vocabulary: int) -> LlamaForCausalLM:
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, num_hidden_layers=1, **sizes))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="a folder of Markdown files")
+    parser.add_argument("text", help="a pattern of files")
     parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("--tokenizer", default="gpt2", help="a name on the Hub, or a folder")
+    parser.add_argument("--steps", type=int, default=100)
     args = parser.parse_args()
 
     xr.use_spmd()
     devices = xr.global_runtime_device_count()
     mesh = xs.Mesh(np.arange(devices), (devices,), ("data",))
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     loader = xd.DataLoader(
-        packed_paragraphs(args.text),
+        packed_text(args.text, tokenizer),
         global_batch_size=BATCH,
         shuffle=True,
         seed=0,
-        drop_last=True,
+        steps=args.steps,
         device="xla",
         input_sharding=xs.ShardingSpec(mesh, ("data", None)),
     )
-    torch.manual_seed(0)
-    model = Model().to(torch_xla.device())
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.9)
+    model = new_model(len(tokenizer)).to(torch_xla.device())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
 
-    step = 0
+    done = 0
     if args.checkpoint.exists():
         saved = xd.load(args.checkpoint)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         loader.load_state_dict(saved["data"])
-        step = saved["step"]
-    print(f"starting after step {step} on {devices} devices", flush=True)
+        done = saved["step"]
+    print(f"starting after step {done} on {devices} devices", flush=True)
 
-    while step < STEPS:
-        for batch in loader:
-            optimizer.zero_grad()
-            loss = model(**batch)
-            loss.backward()
-            optimizer.step()
-            digest = checksum(batch["input_ids"])
-            torch_xla.sync()
-            step += 1
-            # Reading values back waits for the device, so a real job would do it rarely.
-            print(f"step {step} batch {digest.item()} loss {loss.item():.3f}", flush=True)
-            if step % 20 == 0:
-                state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-                xd.save({**state, "data": loader.state_dict(), "step": step}, args.checkpoint)
-            if step == STEPS:
-                break
+    for step, batch in enumerate(loader, done + 1):
+        optimizer.zero_grad()
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        torch_xla.sync()
+        # Reading a value back waits for the device, so a real job would do it rarely.
+        print(f"step {step} loss {loss.item():.4f}", flush=True)
+        if step % SAVE_EVERY == 0:
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
+            xd.save({**state, "data": loader.state_dict(all_ranks=True)}, args.checkpoint)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,16 @@
-import math
 import os
 import re
-import shutil
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
+import torch
 
 import xla_data as xd
+from tests.formats.files import jsonl
 from tests.support import gcs
 from tests.support.fresh import ROOT, run_python
+from tests.support.tokenizer import small_tokenizer
 
 pytestmark = pytest.mark.xla
 
@@ -31,9 +31,8 @@ def test_the_classifier_reaches_95_percent_from_gcs(tmp_path):
     assert len(xd.CachedDataset(None, tmp_path / "test")) == 360
 
 
-def steps(output):
-    found = re.findall(r"step (\d+) batch (\w+) loss (\S+)", output)
-    return {int(step): (checksum, float(loss)) for step, checksum, loss in found}
+def losses(output):
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) loss (\S+)", output)}
 
 
 def run_until(prefix, arguments, devices):
@@ -49,26 +48,28 @@ def run_until(prefix, arguments, devices):
     return output
 
 
-def test_the_language_model_resumes_on_other_devices_with_the_same_batches(tmp_path):
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Transformers 5.27 needs Python 3.11")
+def test_the_language_model_resumes_on_other_devices_with_the_same_losses(tmp_path):
     from examples import language_model as example
 
-    text = shutil.copytree(ROOT / "docs", tmp_path / "text")
-    arguments = ["examples/language_model.py", text, tmp_path / "checkpoint.pt"]
-    killed = steps(run_until("step 26 ", arguments, devices=4))
+    texts = [text for page in ROOT.glob("docs/*.md") for text in page.read_text().split("\n\n")]
+    (tmp_path / "text.jsonl").write_bytes(jsonl({"text": text} for text in texts))
+    (tokenizer := small_tokenizer(texts)).save_pretrained(tmp_path)
+    arguments = [example.__file__, tmp_path / "text.jsonl", tmp_path / "run.pt"]
+    arguments += ["--tokenizer", tmp_path, "--steps", 24]
+    killed = losses(run_until("step 14 ", arguments, devices=4))
     output = run_python(*arguments, devices=2).stdout
-    resumed = steps(output)
-    assert re.search(r"after step [1-9]\d*0 on 2 devices", output)
-    assert list(resumed) == list(range(min(resumed), example.STEPS + 1))
+    assert re.search(r"after step [12]0 on 2 devices", output)
 
-    rows, expected = example.packed_paragraphs(text), [None]
-    loader = xd.DataLoader(rows, example.BATCH, shuffle=True, seed=0, drop_last=True)
-    while len(expected) <= example.STEPS:
-        expected += [str(example.checksum(batch["input_ids"]).item()) for batch in loader]
-    for step, (checksum, loss) in [*killed.items(), *resumed.items()]:
-        assert checksum == expected[step]
-        assert loss == pytest.approx(resumed.get(step, (0, loss))[1], abs=0.01)
-
-    # Knowing only how common each byte is would give this loss.
-    counts = Counter(b"".join(file.read_bytes() for file in text.glob("*.md")))
-    entropy = -sum(n / counts.total() * math.log(n / counts.total()) for n in counts.values())
-    assert sum(loss for _, loss in list(resumed.values())[-10:]) / 10 < entropy - 0.3
+    # The same training in plain torch, without a stop.
+    model, expected = example.new_model(len(tokenizer)), {}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    rows = example.packed_text(str(tmp_path / "text.jsonl"), tokenizer)
+    loader = xd.DataLoader(rows, example.BATCH, shuffle=True, seed=0, steps=24, num_workers=0)
+    for step, batch in enumerate(loader, 1):
+        optimizer.zero_grad()
+        (loss := model(**batch).loss).backward()
+        optimizer.step()
+        expected[step] = loss.item()
+    assert killed | losses(output) == pytest.approx(expected, abs=2e-3)
+    assert expected[24] < expected[1] - 0.3

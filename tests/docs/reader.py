@@ -5,14 +5,18 @@ import io
 import json
 import os
 
+import pyarrow as pa
 import torch
 from PIL import Image
 
 import xla_data as xd
+from tests.formats.files import megatron, parquet
 from tests.support.fresh import ROOT
 from tests.support.ray_cluster import add_node, ray_cluster
+from tests.support.tokenizer import small_tokenizer
 
 FEATURES = {"image": xd.Bytes(), "label": xd.Int64(), "x": xd.Float((13,))}
+TEXTS = [f"Page {number} says this and that. " * 50 for number in range(1000)]
 TRAIN_PY = """
 import torch, xla_data as xd
 
@@ -32,6 +36,9 @@ def write_records(folder):
 
 
 def fill(bucket, records):
+    bucket.put("web/0.parquet", parquet(pa.table({"text": TEXTS})))
+    for suffix, data in zip(("bin", "idx"), megatron([[[7] * 2000]] * 200), strict=True):
+        bucket.put(f"code.{suffix}", data)
     for file in records.iterdir():
         bucket.put(file.name, file.read_bytes())
     for file in (ROOT / "tests/frozen/tfds/toy/1.0.0").iterdir():
@@ -158,4 +165,5 @@ def surroundings(page, on_xla):
             import torch_xla.runtime
 
             torch_xla.runtime.use_spmd()  # Its last sample cannot switch once tensors exist.
-        yield names(on_xla) | (for_frameworks() if page == "frameworks" else {})
+        tokenizer = {"tokenizer": small_tokenizer(TEXTS[:9])} if page == "language-models" else {}
+        yield names(on_xla) | tokenizer | (for_frameworks() if page == "frameworks" else {})
