@@ -115,10 +115,11 @@ def test_a_state_resumes_with_the_batches_that_followed_it(bucket, tmp_path, nam
     loader.close()
 
 
-@pytest.mark.parametrize("name", orders.LOADERS)
-def test_a_state_of_mix_pack_or_bucket_finishes_its_epoch(bucket, name):
-    frozen = json.loads((V1 / "orders.json").read_text())[name]
-    loader = orders.LOADERS[name](None)
+@pytest.mark.parametrize("name", [*orders.LOADERS, *orders.BLOCK_LOADERS])
+def test_a_state_of_each_order_finishes_its_epoch(bucket, name):
+    file = V1 / "orders.json" if name in orders.LOADERS else V1.with_name("block-orders.json")
+    frozen = json.loads(file.read_text())[name]
+    loader = (orders.LOADERS | orders.BLOCK_LOADERS)[name](None)
     loader.load_state_dict(frozen["state"])
     assert [recipes.literal(batch) for batch in loader] == frozen["rest"]
     loader.close()

@@ -1,4 +1,8 @@
-"""More states of `mix`, `pack` and `bucket`. Run under release 0.1, this wrote `v1/orders.json`."""
+"""States of the shuffles, with the batches that followed them.
+
+Under release 0.1 this printed `v1/orders.json`, and with the argument `blocks` it printed
+`block-orders.json`.
+"""
 
 import json
 import os
@@ -66,6 +70,18 @@ LOADERS = {
     "one bucket of lanes": lambda cache: _loader(xd.bucket(_tokens(cache), [12])),
 }
 
+BLOCK_LOADERS = {
+    "blocks": lambda cache: _loader(records(IDS), pad_last=True),
+    "blocks of a bucket": LOADERS["bucket of lanes"],
+    "blocks of a bucket, in order": LOADERS["bucket, in order"],
+    "blocks of a mix": LOADERS["mix of lanes, with a partial pass"],
+    "blocks of a pack": LOADERS["pack of lanes, in groups"],
+    "rotated partial pass": lambda cache: _loader(xd.mix([range(30), range(100, 120)], [1, 1])),
+    "schedule": lambda cache: _loader(
+        xd.mix([records(IDS), _PAIRS, records(IDS, "gzipped")], {0: [3, 1, 0], 100: [1, 2, 1]})
+    ),
+}
+
 
 def _frozen(build, scratch):
     """Taken two batches into the second epoch."""
@@ -80,9 +96,10 @@ def _frozen(build, scratch):
 
 if __name__ == "__main__":
     stay_on_loopback()
+    loaders = BLOCK_LOADERS if sys.argv[1:] == ["blocks"] else LOADERS
     with tempfile.TemporaryDirectory() as scratch, recipes.bucket_of(recipes.V1 / "bucket"):
         os.environ["XLA_DATA_CACHE"] = scratch
         lines = [
-            f' "{name}": {json.dumps(_frozen(each, scratch))}' for name, each in LOADERS.items()
+            f' "{name}": {json.dumps(_frozen(each, scratch))}' for name, each in loaders.items()
         ]
     sys.stdout.write("{\n" + ",\n".join(lines) + "\n}\n")
