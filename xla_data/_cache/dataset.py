@@ -1,6 +1,6 @@
 """`CachedDataset`: reads what is stored, and computes and stores the rest."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,7 @@ from xla_data._fingerprint.keys import survey
 from xla_data._native import _core
 from xla_data._ops.dataset import Dataset
 from xla_data._ops.error_context import describe
+from xla_data._ops.indices import end_to_end
 from xla_data._ops.lookahead import Lookahead, Upcoming, joined, translated
 from xla_data._ops.rng import NO_EPOCH, RngKey
 from xla_data._order import blocks
@@ -128,7 +129,30 @@ class CachedDataset(Dataset):
             return list(map(decode, self._payloads(indices, self._store.read_each(indices))))
 
     def _batch(self, indices: Indices, rng_key: RngKey) -> Any:
-        batch = self._collated(indices)
+        gathered = self._gathered([indices])
+        return self._with_ragged(self._collated(indices)) if gathered is None else gathered[0]
+
+    def _batches(self, batches: Sequence[Indices], rng_key: RngKey) -> list[Any]:
+        return self._gathered(batches) or super()._batches(batches, rng_key)
+
+    @property
+    def _reads_many(self) -> bool:
+        return not self._compress
+
+    def _gathered(self, batches: Sequence[Indices]) -> list[Any] | None:
+        """By one native call, if every sample is stored and has the last batch's layout."""
+        layout, sizes = self._last_layout, list(map(len, batches))
+        if layout is None or not all(sizes):
+            return None
+        indices = end_to_end(batches)
+        with stage("read"):
+            columns = self._store.read_all(indices, lambda s: stack.gather(s, layout, indices))
+            if columns is None:
+                return None
+            count("cache_hits", len(indices))
+            return list(map(self._with_ragged, stack.stack(columns, layout, sizes, self._rules)))
+
+    def _with_ragged(self, batch: Any) -> Any:
         for key in self._manifest.ragged:
             if key in batch and isinstance(batch[key], torch.Tensor):
                 batch[key] = list(batch[key].unbind())
@@ -137,11 +161,6 @@ class CachedDataset(Dataset):
     def _collated(self, indices: Indices) -> Any:
         with stage("read"):
             guess = self._last_layout
-            if guess is not None and len(indices):
-                columns = self._store.read_all(indices, lambda s: stack.gather(s, guess, indices))
-                if columns is not None:
-                    count("cache_hits", len(indices))
-                    return stack.stack(columns, guess, len(indices), self._rules)
             found = self._store.read_each(indices)
             if guess is not None and found and not any(found):
                 batch = self._fill_whole(indices, guess)
@@ -155,7 +174,7 @@ class CachedDataset(Dataset):
                 return stack.collate_each(payloads, self._rules)
             columns = stack.gather(_core.Selection.of_payloads(payloads), layout, indices)
             assert columns is not None
-            return stack.stack(columns, layout, len(indices), self._rules)
+            return stack.stack(columns, layout, [len(indices)], self._rules)[0]
 
     def _payloads(self, indices: Indices, stored: list[Found]) -> list[bytes]:
         """In plain form."""

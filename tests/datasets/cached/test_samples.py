@@ -26,6 +26,7 @@ from xla_data._cache.codec.decode import decode, inflate
 from xla_data._cache.codec.encode import deflate, encode
 from xla_data._native import _core
 from xla_data._ops.collate import collate
+from xla_data._ops.rng import NO_EPOCH
 
 
 class Pair(typing.NamedTuple):
@@ -243,6 +244,8 @@ def test_a_batch_is_the_sources_whether_missed_or_hit(tmp_path, shape, ours, com
     alone = xd.CachedDataset(None, tmp_path)
     for _ in range(2):
         assert_same(batch_of(alone, indices), want)
+    groups = [np.array(each) for each in ([5, 0], indices, [1])]
+    assert_same(alone._batches(groups, NO_EPOCH), [batch_of(alone, each) for each in groups])
 
 
 def test_samples_of_equal_size_but_other_layouts_are_not_mixed_up(tmp_path):

@@ -39,6 +39,8 @@ class Layout:
     root: Node
     head: bytes
     """What lies between the index and the fields in each payload of this layout."""
+    kinds: tuple[str, ...]
+    """Of each field."""
     widths: tuple[int, ...]
 
 
@@ -56,23 +58,24 @@ def layout_of(payload: bytes) -> Layout:
 @functools.lru_cache(maxsize=4096)
 def _parse(head: bytes) -> Layout:
     root = json.loads(head[PREFIX.size :])
-    return Layout(root, head, tuple(_widths(root)))
+    fields = list(_fields(root))
+    return Layout(root, head, tuple(kind for kind, _ in fields), tuple(size for _, size in fields))
 
 
-def _widths(node: Node) -> Iterator[int]:
+def _fields(node: Node) -> Iterator[tuple[str, int]]:
     kind, detail, *children = node
     if kind == "tensor":
-        yield TORCH_DTYPES[detail[0]].itemsize * math.prod(detail[1:])
+        yield kind, TORCH_DTYPES[detail[0]].itemsize * math.prod(detail[1:])
     elif kind in ("array", "scalar"):
-        yield numpy_dtype(detail[0]).itemsize * math.prod(detail[1:])
+        yield kind, numpy_dtype(detail[0]).itemsize * math.prod(detail[1:])
     elif kind == "numbers":
-        yield SCALARS[detail[0]].itemsize * detail[1]
+        yield kind, SCALARS[detail[0]].itemsize * detail[1]
     elif kind in SCALARS:
-        yield SCALARS[kind].itemsize
+        yield kind, SCALARS[kind].itemsize
     elif kind in STRINGS:
-        yield INDEX.size
+        yield kind, INDEX.size
     for child in children:
-        yield from _widths(child)
+        yield from _fields(child)
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,6 +7,7 @@ and by ours for one of ours. Where all payloads share a layout, that takes one n
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -52,8 +53,35 @@ def gather(selection: _core.Selection, layout: Layout, indices: Indices) -> Colu
     return columns
 
 
-def stack(columns: Columns, layout: Layout, rows: int, rules: Rules) -> Any:
-    return _Stacker(columns, layout, rows, rules).column(layout.root)
+def stack(columns: Columns, layout: Layout, sizes: list[int], rules: Rules) -> list[Any]:
+    """Batches of these sizes, from the columns of all their rows."""
+    *fields, tail = columns
+    strings = (
+        _string_columns(fields, tail, layout)
+        if any(kind in _STRINGS for kind in layout.kinds)
+        else []
+    )
+    batches = []
+    for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+        own = (
+            field[start * width : stop * width]
+            for field, width in zip(fields, layout.widths, strict=True)
+        )
+        own_strings = (column[start:stop] for column in strings)
+        batches.append(
+            _Stacker(own, own_strings, stop - start, rules == "torch").column(layout.root)
+        )
+    return batches
+
+
+def _string_columns(fields: Columns, tail: Any, layout: Layout) -> list[list[memoryview]]:
+    """The rows of each. The tail holds them sample by sample."""
+    leaves = zip(layout.kinds, fields, strict=True)
+    sizes = [field.view("<i8") for kind, field in leaves if kind in _STRINGS]
+    ends = np.stack(sizes, axis=1).cumsum().tolist()  # [rows * string columns]
+    data = tail.data
+    pieces = [data[start:end] for start, end in itertools.pairwise([0, *ends])]
+    return [pieces[column :: len(sizes)] for column in range(len(sizes))]
 
 
 def collate_each(payloads: list[bytes], rules: Rules) -> Any:
@@ -79,22 +107,12 @@ def _stacks(node: Node, rules: Rules) -> bool:
     return kind in ("tensor", "numbers", *SCALARS, *_STRINGS)
 
 
-def _leaves(node: Node) -> Iterator[str]:
-    kind, _, *children = node
-    if kind in ("tensor", "array", "scalar", "numbers", *SCALARS, *_STRINGS):
-        yield kind
-    for child in children:
-        yield from _leaves(child)
-
-
+@dataclass
 class _Stacker:
-    def __init__(self, columns: Columns, layout: Layout, rows: int, rules: Rules) -> None:
-        self._fields = iter(columns)
-        self._columns = columns
-        self._layout = layout
-        self._rows = rows
-        self._torch = rules == "torch"
-        self._strings: Iterator[list[memoryview]] | None = None
+    _fields: Iterator[np.ndarray[Any, Any]]
+    _strings: Iterator[list[memoryview]]
+    _rows: int
+    _torch: bool
 
     def column(self, node: Node, in_sequence: bool = False) -> Any:
         kind, detail, *children = node
@@ -111,7 +129,6 @@ class _Stacker:
             return list(map(torch.from_numpy, table.T.copy())) if self._torch else table.tolist()
         if kind in _STRINGS:
             next(self._fields)
-            self._strings = self._strings or self._cut_tail()
             strings = [as_string(kind, data) for data in next(self._strings)]
             # Torch transposes sequences with zip, and leaves its tuples of strings as they are.
             return tuple(strings) if self._torch and in_sequence else strings
@@ -125,12 +142,3 @@ class _Stacker:
         return (
             classes.named_tuple(detail[0], detail[1:], fields) if kind == "namedtuple" else fields
         )
-
-    def _cut_tail(self) -> Iterator[list[memoryview]]:
-        """The rows of each string column. The tail holds them sample by sample."""
-        fields = zip(_leaves(self._layout.root), self._columns, strict=False)
-        sizes = [column.view("<i8") for kind, column in fields if kind in _STRINGS]
-        ends = np.stack(sizes, axis=1).cumsum().tolist()  # [rows * string columns]
-        tail = self._columns[-1].data
-        pieces = [tail[start:end] for start, end in itertools.pairwise([0, *ends])]
-        return (pieces[column :: len(sizes)] for column in range(len(sizes)))
