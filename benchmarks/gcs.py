@@ -4,11 +4,12 @@ GCS is simulated: a loopback server, in a process of its own on the same cores, 
 by 30 ms and limits each connection to 50 MB/s. It speaks plain HTTP, so no figure includes TLS.
 The data is the tokens workload; hard links make copies of its shards.
 
-- speed: one pass of each reader in turn, best of three. Ours are shuffled, parsed into batches
-  by a DataLoader with CRCs on, and timed from before the listing. A TFRecordDataset starts with an
-  empty cache, and either scans or finds its indexes in the bucket. "First batch" is the least wait.
-  The peer only reads: `read(1 MiB)` on each file that gcsfs opens.
-  Its read-ahead is slow to start, so it also gets the shards joined, and its better rate counts.
+- speed: the best of three passes. Ours are shuffled, parsed into batches by a DataLoader with CRCs
+  on, and timed from before the listing. A TFRecordDataset starts with an empty cache, and either
+  scans or finds its indexes in the bucket. Each cache is deleted after its pass: on a virtual
+  machine, memory that was never used is several times slower to write. The peer only reads:
+  `read(1 MiB)` on each file that gcsfs opens. Its read-ahead is slow to start, so it also gets the
+  shards joined, and its better rate counts.
 - warm: epochs over a full cache, in turn with epochs over the same files on the local disk.
 - memory: the peak anonymous resident size, sampled every 5 ms, of a new process that runs one
   epoch, at 4 and 40 copies. Fewer would be too little to fill the read-ahead and the shuffle
@@ -18,12 +19,14 @@ The data is the tokens workload; hard links make copies of its shards.
 Name some of these as arguments to run only those.
 """
 
+import gc
 import itertools
 import json
 import os
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -119,22 +122,16 @@ def speed(folder: Path, bucket: gcs.Bucket) -> None:
         return total / 1e6
 
     publish_indexes(TIMED)
-    waits: dict[str, list[float]] = {}
-    with scratch() as root:
-
-        def ours(kind: str) -> float:
-            seconds = first_epoch(kind, TIMED, 3, tempfile.mkdtemp(dir=root))
-            waits.setdefault(kind, []).append(seconds)
-            return size
-
-        rates = best_rates(
-            {
-                # Its rate does not depend on the number of files, so a few will do.
-                "gcsfs read(1 MiB) loop, shards": lambda: plain_loop("copy0-[0-3]*"),
-                "gcsfs read(1 MiB) loop, one object": lambda: plain_loop("joined"),
-                **{kind: partial(ours, kind) for kind in READERS},
-            }
-        )
+    rates, waits = defaultdict(float), defaultdict(list)
+    # Its rate does not depend on the number of files, so a few will do.
+    for name, pattern in [("shards", "copy0-[0-3]*"), ("one object", "joined")]:
+        rates |= best_rates({f"gcsfs read(1 MiB) loop, {name}": partial(plain_loop, pattern)})
+    for kind in [*READERS] * 3:
+        with scratch() as root:
+            start = time.perf_counter()
+            waits[kind].append(first_epoch(kind, TIMED, 3, root))
+            rates[kind] = max(rates[kind], size / (time.perf_counter() - start))
+        gc.collect()  # The dataset's mappings would keep the deleted cache in memory.
     peer = max(rate for name, rate in rates.items() if "gcsfs" in name)
     rows = []
     for name, rate in rates.items():

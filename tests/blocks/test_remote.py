@@ -294,3 +294,11 @@ def test_only_a_record_that_comes_wrong_twice_is_damaged(server, tmp_path):
     server.fail("flip", times=2)
     with pytest.raises(xd.XlaDataError, match="record 7"):
         ids(dataset, [7, 8])
+
+
+def test_a_byte_flipped_on_its_way_does_not_change_what_a_state_knows_of_the_data(server, new_host):
+    path = published(server, shards([20, 20]), new_host)
+    sound, spoilt = (xd.TFRecordDataset(path, FEATURES, index_dir=INDEXES) for _ in range(2))
+    state = xd.DataLoader(sound, 4).state_dict()
+    server.fail("flip", name="data/")
+    xd.DataLoader(spoilt, 4).load_state_dict(state)

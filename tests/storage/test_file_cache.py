@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from xla_data._errors import StorageError, UsageError
+from xla_data._native import _core
 from xla_data._storage import file_cache
 from xla_data._storage.cache_space import LEDGER, QUEUE, CacheFullError, Space
 from xla_data._storage.file_cache import FileCache, default_cache, key_of
@@ -222,14 +223,14 @@ def test_a_file_too_large_evicts_nothing_and_one_that_grows_is_stopped(tmp_path)
 
 
 def test_a_full_disk_gives_a_clear_error_and_leaves_nothing(tmp_path, monkeypatch):
-    cache, pwrite = FileCache(tmp_path), os.pwrite
+    cache, write_at = FileCache(tmp_path), _core.write_at
 
-    def full(fd, data, offset):
+    def full(descriptor, data, offset, crc):
         if offset > 5000:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return pwrite(fd, data, offset)
+        return write_at(descriptor, data, offset, crc)
 
-    monkeypatch.setattr(os, "pwrite", full)
+    monkeypatch.setattr(_core, "write_at", full)
     with pytest.raises(CacheFullError, match="No space left"):
         fetch(cache, "a")
     assert sorted(os.listdir(tmp_path)) == [LEDGER, QUEUE]

@@ -10,10 +10,11 @@ import numpy as np
 
 from xla_data._blocks.copies import Copies, stamped
 from xla_data._blocks.decoded import BlockReader
+from xla_data._blocks.digest import sampled_digest
 from xla_data._blocks.failures import explained
 from xla_data._blocks.fetcher import Plan
 from xla_data._blocks.format import BaseFormat, Format, RecordFormat, RowError
-from xla_data._blocks.indexes import REQUESTS_AT_ONCE, Indexes, format_key
+from xla_data._blocks.indexes import Indexes, format_key
 from xla_data._blocks.lookahead import BlockLookahead
 from xla_data._blocks.records import BatchRecords, RecordReader
 from xla_data._blocks.table import Table
@@ -26,7 +27,6 @@ from xla_data._ops.lookahead import Lookahead, Upcoming
 from xla_data._ops.rng import RngKey
 from xla_data._order.layout import BlockLayout
 from xla_data._order.order import Indices
-from xla_data._parallel import in_parallel
 from xla_data._storage.file_cache import FileCache
 from xla_data._storage.files import PathLike, StoredFile, basename
 from xla_data._storage.indexes import IndexStore
@@ -35,8 +35,6 @@ from xla_data._storage.store import Storage
 from xla_data._timing import count, stage
 
 _DEFAULT_READ_SAMPLES = (Format.read_samples, RecordFormat.read_samples)
-_DIGEST_FILES = 32
-_DIGEST_BYTES = 256
 
 
 class FileDataset(Dataset):
@@ -222,28 +220,7 @@ class FileDataset(Dataset):
 
     @functools.cached_property
     def _sampled_bytes(self) -> str:
-        """A digest of the start, middle and end of files spread over the dataset."""
-        last, copies = len(self._files) - 1, self._indexes.copies
-        numbers = {step * last // (_DIGEST_FILES - 1) for step in range(_DIGEST_FILES)}
-        places = [
-            (number, start)
-            for number in sorted(numbers if self._files else ())
-            if not (file := self._files[number]).gzip_encoded
-            for start in (0, file.size // 2, max(file.size - _DIGEST_BYTES, 0))
-        ]
-
-        def read(place: tuple[int, int]) -> bytes:
-            file, start = self._files[place[0]], place[1]
-            plain = not self._indexes.facts[place[0]].compressed if self._indexes.facts else True
-            if copies.is_remote(file) and plain and (pin := copies.find(file)):
-                with pin, open(pin.path, "rb") as stream:
-                    stream.seek(start)
-                    return stream.read(_DIGEST_BYTES)
-            return copies.storage.read_confirmed(file, start, start + _DIGEST_BYTES)
-
-        remote = any(copies.is_remote(self._files[number]) for number, _ in places)
-        parts = in_parallel(read, places, REQUESTS_AT_ONCE if remote else 1)
-        return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
+        return sampled_digest(self._indexes)
 
     def _fingerprint(self) -> str:
         versions = [(file.url, file.size, stamped(file).version) for file in self._files]

@@ -93,10 +93,8 @@ class BlockReader:
 
     def _keeps_all(self) -> bool:
         """Whether to keep every block loaded. Its pins must leave room for other datasets."""
-        fetcher = self.fetcher
-        if fetcher.plan.no_room or not fetcher.fits or len(self._last_read) > _MOST_LOADED:
-            return False
-        return 8 * self._table.copied_bytes <= fetcher.capacity
+        few = len(self._last_read) <= _MOST_LOADED
+        return few and self.fetcher.is_small and not self.fetcher.plan.no_room
 
     def _unload(self, wanted: Indices) -> None:
         """Lets go of the blocks that are no longer in use."""

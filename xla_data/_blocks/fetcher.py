@@ -104,6 +104,11 @@ class Fetcher:
         return size <= self.capacity and self._fetched_bytes <= 2 * size
 
     @property
+    def is_small(self) -> bool:
+        """Whether the dataset takes so little of the cache that it need not spare or guard it."""
+        return self.fits and 8 * self.table.copied_bytes <= self.capacity
+
+    @property
     def window_bytes(self) -> int:
         """What the block order has in use at a time, on all ranks together."""
         sizes = self.table.blocks.sizes

@@ -309,7 +309,7 @@ class RecordReader:
             copy = Copy(piece, pin.path, pin.size)
             if piece not in self._tag_of:
                 self._add_copy(self._core, copy, self._register(_Attached(piece, copy)))
-            return copy._replace(pin=pin.mapped()) if pinned else copy
+            return copy._replace(pin=pin.mapped()) if pinned and not self.fetcher.is_small else copy
 
     def _add_copy(self, core: _core.Files, copy: Copy, tag: int | None = None) -> None:
         piece = copy.piece

@@ -244,6 +244,9 @@ def uniforms(prefix: str, keys: _Int64s, count: int) -> NDArray[np.float64]:
     """For each key, `count` numbers in [0, 1): the 32-bit words of SHAKE128(f"{prefix}{key}")."""
 
 def crc32c(data: Buffer, value: int = 0) -> int: ...
+def write_at(descriptor: int, data: Buffer, offset: int, crc: int) -> int:
+    """Writes all of `data`, and extends the CRC-32C `crc` by it."""
+
 def simd_levels() -> list[str]:
     """The code paths that this CPU can run, from "portable" to the best."""
 

@@ -37,6 +37,7 @@ from xla_data._timing import count
 # Far above any download's own deadline: a holder this quiet has been stopped.
 _STUCK_SECONDS = 600.0
 _DISK_CHECK_SECONDS = 1.0
+_MOST_GROWTH_BYTES = 64 << 20
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -374,13 +375,9 @@ class FileCache:
             for chunk in chunks:
                 end = written + len(chunk)
                 if end > reserved:
-                    with self._space() as space:
-                        space.resize(part, end, what)
-                    reserved = end
-                crc32c = _core.crc32c(chunk, crc32c)
+                    reserved = self._grow(part, end, what)
                 with self._disk():
-                    while written < end:
-                        written += os.pwrite(part.fd, memoryview(chunk)[written - end :], written)
+                    crc32c, written = _core.write_at(part.fd, chunk, written, crc32c), end
         finally:
             getattr(chunks, "close", lambda: None)()
         if size is not None and written != size:
@@ -392,6 +389,13 @@ class FileCache:
             self._rewrite_note(name, key, written, crc32c)
             os.rename(self._file(name, "part"), self._file(name, "data"))
         return Pin(self._file(name, "data"), part)
+
+    def _grow(self, part: LockedFile, size: int, what: str) -> int:
+        """Reserves `size` bytes, and more if that evicts nothing, to take the lock less often."""
+        with self._space() as space:
+            spare = max(space.capacity() - space.used - size, 0)
+            space.resize(part, size := size + min(size, spare // 16, _MOST_GROWTH_BYTES), what)
+        return size
 
     def _remove(self, path: str) -> None:
         """Removes a copy that was damaged on its way here, even if it is in use."""

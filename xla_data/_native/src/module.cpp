@@ -81,6 +81,29 @@ void set_simd_level(const std::string& name) {
   active_simd = static_cast<Simd>(level - levels.begin());
 }
 
+// Each step is checksummed and copied while it is in the CPU's cache. Small writes also get small
+// pages, which a virtual machine is less likely to have handed back to its host than large ones.
+uint32_t write_at(int descriptor, nb::handle data, size_t offset, uint32_t crc) {
+  constexpr size_t kStepBytes = 64 << 10;
+  const HeldBytes held(data);
+  const int error = without_gil([&] {
+    for (Span rest = held.span(); !rest.empty();) {
+      const size_t step = std::min(rest.size(), kStepBytes);
+      const ssize_t written = pwrite(descriptor, rest.data(), step, static_cast<off_t>(offset));
+      if (written < 0 && errno == EINTR) continue;
+      if (written < 0) return errno;
+      crc = crc32c(rest.first(written), crc);
+      rest = rest.subspan(written);
+      offset += written;
+    }
+    return 0;
+  });
+  if (!error) return crc;
+  errno = error;
+  PyErr_SetFromErrno(PyExc_OSError);
+  throw nb::python_error();
+}
+
 void translate_failure(const std::exception_ptr& thrown, void* type) {
   try {
     std::rethrow_exception(thrown);
@@ -129,6 +152,7 @@ void bind(nb::module_& module) {
         return without_gil([&] { return crc32c(held.span(), value); });
       },
       "data"_a, "value"_a = 0);
+  module.def("write_at", write_at, "descriptor"_a, "data"_a, "offset"_a, "crc"_a);
   module.def("simd_levels", simd_levels);
   module.def("simd_level", [] { return kSimdNames[static_cast<int>(active_simd.load())]; });
   module.def("set_simd_level", set_simd_level);
