@@ -117,15 +117,18 @@ def test_resume_continues_with_workers(build):
     assert_resumes_at_every_step(build, epochs=1)
 
 
-@pytest.mark.parametrize("name", ["ours", "seeded", "generator", "stateful sampler", "iterable"])
+@pytest.mark.parametrize(
+    "name", ["ours", "seeded", "shuffle", "generator", "stateful sampler", "iterable"]
+)
 @pytest.mark.parametrize("stop", [2, 4, None])
 def test_the_epochs_after_a_resumed_one_are_the_same_too(name, stop):
     seed_everything(0)
     loader = BUILDS[name]()
     batches = iter(loader)
     list(itertools.islice(batches, stop))
-    twin = resumed(BUILDS[name], through_json(loader.state_dict()))
+    state = through_json(loader.state_dict())
     expected = ([] if stop is None else [list(batches)]) + [list(loader), list(loader)]
+    twin = resumed(BUILDS[name], state)
     assert plain([list(twin) for _ in expected]) == plain(expected)
 
 
@@ -288,15 +291,23 @@ def test_a_damaged_or_newer_state_is_refused(edit, message):
         loader.load_state_dict(edit(loader.state_dict()))
 
 
-@pytest.mark.parametrize("options", [{}, {"seed": 0}])
-def test_a_state_is_small(options):
+@pytest.mark.parametrize(("options", "most"), [({}, 5000), ({"seed": 0}, 500)])
+def test_a_state_is_small(options, most):
     loader = xd.DataLoader(Numbers(10**6), 4, shuffle=True, **options)
     next(iter(loader))
-    assert len(json.dumps(loader.state_dict())) < 500
+    assert len(json.dumps(loader.state_dict())) < most
 
 
 def seeded_generator():
     return torch.Generator().manual_seed(random.randrange(99))
+
+
+class Shuffled:
+    def __iter__(self):
+        return iter(random.sample(range(14), 14))
+
+    def __len__(self):
+        return 14
 
 
 def stateful_distributed():
@@ -312,6 +323,8 @@ def stateful_random():
 
 
 SAMPLERS = {
+    "shuffle": lambda: {"shuffle": True},
+    "Python's generator": lambda: {"sampler": Shuffled()},
     "generator": lambda: {"shuffle": True, "generator": seeded_generator()},
     "own generator": lambda: {
         "sampler": data.RandomSampler(range(14), generator=seeded_generator())
@@ -353,12 +366,30 @@ def test_resume_is_exact_at_an_epochs_end(name, options):
     )
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_workers_random_numbers_are_exact_after_an_epochs_end(persistent):
+@pytest.mark.parametrize(("name", "persistent"), [("distributed", False), ("generator", True)])
+def test_workers_random_numbers_are_exact_after_an_epochs_end(name, persistent):
     options = {"num_workers": 2, "persistent_workers": persistent}
     assert_resumes_at_the_end_of_an_epoch(
-        lambda: xd.DataLoader(Noisy(14), 3, **SAMPLERS["generator"](), **options)
+        lambda: xd.DataLoader(Noisy(14), 3, **SAMPLERS[name](), **options)
     )
+
+
+@pytest.mark.parametrize("reseeds", [False, True])
+def test_a_loop_that_restores_or_seeds_the_global_generator_stays_in_charge_of_it(reseeds):
+    def passes(loader, epochs):
+        for epoch in epochs:
+            if reseeds:
+                torch.manual_seed(epoch)
+            yield [(batch.tolist(), torch.rand(()).item()) for batch in loader]
+
+    loader = BUILDS["shuffle"]()
+    list(passes(loader, [0]))
+    state, generator = loader.state_dict(), torch.get_rng_state()
+    expected = list(passes(loader, [1, 2]))
+    twin = resumed(BUILDS["shuffle"], state)
+    if not reseeds:
+        torch.set_rng_state(generator)
+    assert list(passes(twin, [1, 2])) == expected
 
 
 class Curriculum(Numbers):

@@ -60,7 +60,7 @@ class _Walker(pickle.Pickler):
                 raise OverflowError
             return tuple, (), [id(obj)]
         if isinstance(obj, torch.Tensor):
-            if not obj.is_cpu or obj.is_shared():  # type: ignore[no-untyped-call]
+            if not obj.is_cpu or obj.is_shared():
                 raise TypeError
             return tuple, (), [obj.detach().numpy()]
         if isinstance(obj, types.FunctionType):

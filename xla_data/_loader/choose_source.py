@@ -48,7 +48,7 @@ def choose_source(loader: Any, batching: Batching) -> Source:
         seed = loader._position.start.seed
         planner.source = PlannedSource(dataset, make_reader, batching, seed, loader._loaded)
         if _only_batches(samplers, planner, batching):
-            return planner.source  # type: ignore[no-any-return]
+            return planner.source
         if batching.pad_last:
             raise UsageError(
                 "A sampler that wraps the loader's own would take the padding of pad_last for "

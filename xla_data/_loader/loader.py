@@ -172,7 +172,7 @@ class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
             return self._position.steps
         source = self._source()
         if isinstance(self.dataset, IterableDataset) and self._ours is None:
-            self._IterableDataset_len_called = len(self.dataset)  # type: ignore[arg-type]
+            self._IterableDataset_len_called = len(self.dataset)  # type: ignore[arg-type, assignment]
         return source.steps()
 
     @per_replica

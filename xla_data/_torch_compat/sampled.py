@@ -39,6 +39,7 @@ from xla_data._sources.protocol import (
 from xla_data._sources.state import State
 from xla_data._torch_compat.readers import reader_for
 from xla_data._torch_compat.samplers import Samplers
+from xla_data._torch_compat.saved_generators import SavedGenerators
 
 
 class SampledSource(Source):
@@ -50,6 +51,9 @@ class SampledSource(Source):
         self._seeded = seeded
         self._epoch_at_load: int | None = None
         self._seeds = samplers.initial_seeds()
+        self._globals = SavedGenerators()
+        if samplers.seeds_itself:
+            self._globals.names.add("torch")
 
     def reader(self, collate_fn: Collate) -> Reader:
         batched, rank = self._samplers.batched, self._samplers.rank or 0
@@ -65,7 +69,9 @@ class SampledSource(Source):
         if start.cursor and self._samplers.epoch not in saved_epochs:
             # The user has moved the sampler on, and so has left the state's epoch.
             start = Start(start.seed, start.epoch + (start.step > 0))
-        return _SampledEpoch(start, workers, self._samplers, self._batching)
+        if workers.num_workers and not (self._seeded or self._samplers.generator):
+            self._globals.names.add("torch")  # It seeds the workers.
+        return _SampledEpoch(start, workers, self._samplers, self._batching, self._globals)
 
     def steps(self) -> int:
         return len(self._samplers.outer)
@@ -132,6 +138,7 @@ class SampledSource(Source):
         cursor = {
             "sampler_epoch": samplers.epoch,
             "generators": _randomness.save(samplers.own_rngs()),
+            "global": self._globals.states(),
         }
         if samplers.stateful is not None:
             cursor["sampler_state"] = samplers.stateful.state_dict()
@@ -150,6 +157,7 @@ class SampledSource(Source):
             # A sampler may draw, or count the epoch, as it runs out.
             with _reopened(samplers, saved) as keys:
                 deque(keys, maxlen=0)
+        self._globals.load(saved.get("global", {}))
         self._epoch_at_load = samplers.epoch
 
 
@@ -160,11 +168,13 @@ class _SampledEpoch(Epoch):
         workers: WorkerLayout,
         samplers: Samplers,
         batching: Batching,
+        global_rngs: SavedGenerators,
     ) -> None:
         super().__init__(start, 0, known_length(samplers.outer))
         self._samplers = samplers
         self._pad_to = batching.size if batching.pad_last else None
         self._from_shuffle = batching.shuffle
+        self._globals = global_rngs
         self._own_rngs = samplers.own_rngs()
         self._rngs = {**_randomness.GLOBAL_RNGS, **self._own_rngs}
         self._sampler_epoch = samplers.epoch
@@ -188,7 +198,8 @@ class _SampledEpoch(Epoch):
             self._keys = self._resume()
         else:
             self._first = None, samplers.state()
-            self._keys = self._open(workers)
+            with global_rngs.in_place():
+                self._keys = self._open(workers)
 
     def draw(self, count: int) -> None:
         while self._step < self.start.step + count and not self._ended:
@@ -218,12 +229,13 @@ class _SampledEpoch(Epoch):
         if progress is None and "base_seed" in self._saved:
             return to_json(self._saved)
         samplers, (task, sampler_state) = self._samplers, progress or self._first
-        cursor = {
+        cursor: dict[str, Any] = {
             "sampler_epoch": self._sampler_epoch,
             "base_seed": self.base_seed,
             "at_open": self._at_open,
             "at_first": self._origin(),
             "generators": _randomness.save(self._own_rngs),
+            "global": self._globals.states(),
         }
         if samplers.stateful is not None:
             cursor["sampler_state"] = sampler_state
@@ -256,14 +268,18 @@ class _SampledEpoch(Epoch):
 
     def _draw_one(self) -> tuple[Task, Any] | None:
         samplers, step, end = self._samplers, self._step, object()
+        keys: Any
         if step:
             keys = next(self._keys, end)
         else:
-            before = _randomness.save(self._rngs)
-            keys = next(self._keys, end)
-            if self._at_first is None:
-                own = {name: before[name] for name in self._own_rngs}
-                self._at_first = _randomness.used_since(before, self._rngs) | own
+            with self._globals.in_place():
+                before = _randomness.save(self._rngs)
+                keys = next(self._keys, end)
+                if self._at_first is None:
+                    own = {name: before[name] for name in self._own_rngs}
+                    self._at_first = _randomness.used_since(before, self._rngs) | own
+            used = {*self._at_open, *self._at_first}
+            self._globals.names.update(used.intersection(_randomness.GLOBAL_RNGS))
         if keys is end:
             return None
         if not samplers.batched:
@@ -287,7 +303,8 @@ class _SampledEpoch(Epoch):
         if origin is None:
             origin = _randomness.save(self._own_rngs)
             if self._samplers.seeds_itself:
-                origin["torch"] = _randomness.GLOBAL_RNGS["torch"].save()
+                with self._globals.in_place():
+                    origin["torch"] = _randomness.GLOBAL_RNGS["torch"].save()
         if not (self._samplers.seeds_itself and "torch" in origin):
             return origin
         generator = torch.Generator()
