@@ -98,6 +98,7 @@ def test_values_arrive_intact(alone):
 def test_what_jax_cannot_hold_is_refused_by_name(alone):
     causes = [
         "batch['id'] holds 2147483648",
+        "batch['id'] holds -2147483649",
         "batch['id'] holds 4294967296",
         "batch['x'] holds 1e+300",
         "batch['x'] has 3 rows",

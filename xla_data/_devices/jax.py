@@ -1,6 +1,7 @@
 """The backend for JAX's devices and shardings. Importing this module loads JAX."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from xla_data._devices.placement import (
 from xla_data._devices.shapes import ShapeMonitor
 from xla_data._devices.trees import Flat, Path, field_name, flatten
 from xla_data._errors import UsageError
+from xla_data._native import _core
 from xla_data._order.share import Share
 
 Array = np.ndarray[Any, Any]
@@ -38,7 +40,7 @@ class JaxBackend:
         hosts = len({one.process_index for one in self._first.device_set})
         self._share = Share() if needed is None else rows_held(share, needed, hosts)
         # Batches of many shapes must not grow this without end.
-        self._layout = functools.lru_cache(4096)(_layout)
+        self._layout = functools.lru_cache(4096)(functools.partial(_layout, self._share, batch_dim))
 
     def upload(self, batch: Any) -> Any:
         flat = flatten(batch)
@@ -50,11 +52,13 @@ class JaxBackend:
         for path, tensor, entry in zip(flat.paths, flat.tensors, given, strict=True):
             values = _own_copy(_to_numpy(tensor, path), path)
             sharding = _replicated(self._first) if entry is None else entry
-            layout = self._layout(
-                sharding, path, values.shape, values.dtype, self._share, total, self._batch_dim
-            )
+            layout = self._layout(sharding, path, values.shape, values.dtype, total)
             arrays.append(self._wrap(layout.put(values)))
         return flat.rebuild(arrays)
+
+    def upload_many(self, flats: Sequence[Flat]) -> list[Any]:
+        """Lets the prefetcher upload several batches in one turn at the GIL."""
+        return list(map(self.upload, flats))
 
     def record_use(self, batch: Any) -> None:
         pass
@@ -94,13 +98,13 @@ class _Layout:
 
 
 def _layout(
+    share: Share,
+    dim: int,
     given: Any,
     path: Path,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
-    share: Share,
     total: int | None,
-    dim: int,
 ) -> _Layout:
     """`total` is the size of the global batch, if the values are only `share` of it."""
     sharding = _as_sharding(given)
@@ -189,6 +193,8 @@ def _own_copy(values: Array, path: Path) -> Array:
     dtype = values.dtype if values.itemsize < 8 else jax.dtypes.canonicalize_dtype(values.dtype)
     if dtype == values.dtype:
         return values.copy()
+    if values.dtype == np.int64 and (fitted := _core.narrow(values.ravel())) is not None:
+        return fitted.reshape(values.shape)
     if dtype.kind in "iu":
         narrow = values.astype(dtype)
         lost = narrow != values

@@ -243,6 +243,9 @@ def permute(positions: _Int64s, length: int, width: int, seeds: Sequence[int]) -
 def uniforms(prefix: str, keys: _Int64s, count: int) -> NDArray[np.float64]:
     """For each key, `count` numbers in [0, 1): the 32-bit words of SHAKE128(f"{prefix}{key}")."""
 
+def narrow(values: _Int64s) -> NDArray[np.int32] | None:
+    """The values in 32 bits, or None if one does not fit."""
+
 def crc32c(data: Buffer, value: int = 0) -> int: ...
 def write_at(descriptor: int, data: Buffer, offset: int, crc: int) -> int:
     """Writes all of `data`, and extends the CRC-32C `crc` by it."""

@@ -44,6 +44,7 @@ report(
     on_device=upload({"x": np.ones(3), "name": "a"})["x"].devices() == {device},
     refusals=[
         refusal(lambda: upload({"id": torch.tensor([0, 2**31])})),
+        refusal(lambda: upload({"id": torch.tensor([[0, -(2**31) - 1], [1, 2]]).T})),
         refusal(lambda: upload({"id": np.array([2**32], np.uint64)})),
         refusal(lambda: upload({"x": np.array([1e300])})),
         refusal(lambda: upload({"x": np.ones(3)}, rows)),

@@ -18,6 +18,7 @@ void bind_encoding(nb::module_& module);
 void bind_images(nb::module_& module);
 void bind_tokens(nb::module_& module);
 void bind_random(nb::module_& module);
+void bind_narrow(nb::module_& module);
 
 namespace {
 
@@ -129,6 +130,7 @@ void bind(nb::module_& module) {
   bind_images(module);
   bind_tokens(module);
   bind_random(module);
+  bind_narrow(module);
   module.def("payloads", payloads);
   module.def("gather", gather_fields, "selection"_a, "widths"_a);
   module.def("frame", frame_all);
