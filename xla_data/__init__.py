@@ -42,6 +42,9 @@ from xla_data._ops.tokens.packed import pack
 from xla_data._storage.data_files import DataFiles
 from xla_data._storage.file_cache import FileCache
 from xla_data._torch_compat.parallel_loader import MpDeviceLoader, ParallelLoader
+from xla_data.integrations import _hooks
+
+_hooks.install()
 
 __all__ = [
     "ArrayRecordDataset",

@@ -10,6 +10,7 @@ import accelerate
 import lightning
 import torch
 import torch_xla
+import torch_xla.debug.metrics
 import transformers
 from lightning.pytorch.accelerators import XLAAccelerator
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -78,16 +79,21 @@ def with_accelerate(seen, resume):
     return model.weight
 
 
+def tiny_gpt():
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=8, n_positions=4, n_embd=4, n_layer=0, n_head=1, embd_pdrop=0
+    )
+    config.bos_token_id = config.eos_token_id = 0
+    return transformers.GPT2LMHeadModel(config)
+
+
 def with_transformers(seen, resume, device="xla"):
     class Noting(Trainer):
         def training_step(self, model, inputs, *rest):
             note(seen, inputs)
             return super().training_step(model, inputs, *rest)
 
-    config = transformers.GPT2Config(
-        vocab_size=8, n_positions=4, n_embd=4, n_layer=0, n_head=1, embd_pdrop=0
-    )
-    config.bos_token_id = config.eos_token_id = 0
     arguments = transformers.TrainingArguments(
         FOLDER / "transformers",
         num_train_epochs=EPOCHS,
@@ -99,7 +105,7 @@ def with_transformers(seen, resume, device="xla"):
         disable_tqdm=True,
         report_to="none",
     )
-    model = transformers.GPT2LMHeadModel(config)
+    model = tiny_gpt()
     trainer = Noting(model, arguments, train_loader=make_loader(device))
     trainer.train(str(FOLDER / f"transformers/checkpoint-{resume}") if resume else None)
     return model.transformer.wpe.weight
@@ -197,6 +203,15 @@ report(lightning_stream=[observe(with_lightning_stream, at)["seen"] for at in (N
 # These two paths need several TPU chips to train, so only their treatment of the loader is run.
 adapted = LightningLoader(make_loader())
 report(left_alone=XLAStrategy().process_dataloader(adapted) is adapted)
+if HAS_TRAINER:  # Release 0.1 wrote a rank's state as it was.
+    path = FOLDER / "transformers/checkpoint-6/xla_data_state_0.pt"
+    released = ("version", "epoch", "step", "seed", "settings", "cursor")
+    torch.save({key: torch.load(path)[key] for key in released} | {"version": 1}, path)
+    report(released_checkpoint=observe(with_transformers, 6)["seen"])
+
+torch_xla.debug.metrics.clear_all()
+list(XLAStrategy().process_dataloader(LightningLoader(make_loader(None))))
+report(steps_ended=torch_xla.debug.metrics.counter_value("MarkStep"))
 torch_xla.distributed.spmd.set_global_mesh(torch_xla.distributed.spmd.get_1d_mesh("fsdp"))
 arguments = transformers.TrainingArguments(FOLDER, report_to="none")
 if HAS_TRAINER:
@@ -204,10 +219,24 @@ if HAS_TRAINER:
     kwargs = tpu_spmd_dataloader(trainer.get_train_dataloader())._parallel_loader_kwargs
     report(fsdp=kwargs["input_sharding"].partition_spec)
 
-try:
-    accelerate.skip_first_batches(make_loader(), 2)
-except AttributeError as error:
-    report(skipping=str(error))
+skipping = accelerate.skip_first_batches(accelerate.Accelerator().prepare(make_loader(None)), 2)
+skipped = []
+for batch in skipping:
+    note(skipped, batch)
+report(skipping=skipped)
+
+if HAS_TRAINER:
+    rows = [{"input_ids": torch.full((4,), n), "labels": torch.full((4,), n)} for n in range(7)]
+    evaluator = Trainer(tiny_gpt(), arguments)
+    padded = xd.DataLoader(rows, global_batch_size=4, pad_last=True)
+    whole = transformers.Trainer(tiny_gpt(), arguments).evaluate(rows)["eval_loss"]
+    report(losses=[whole, *(evaluator.evaluate(data)["eval_loss"] for data in (padded, rows))])
+    Rows.bad = 5
+    try:
+        evaluator.evaluate(Rows())
+    except KeyError as error:
+        report(evaluation_error=str(error))
+    Rows.bad = None
 
 if HAS_TRAINER:
     for state in FOLDER.glob("transformers/*/xla_data_state_*"):

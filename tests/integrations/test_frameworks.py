@@ -74,6 +74,12 @@ def test_the_trainers_fsdp_accepts_the_loader_unwrapped(runs):
 
 @pytest.mark.xla
 @needs_trainer
+def test_the_trainer_resumes_a_checkpoint_of_the_first_release(runs):
+    assert runs["released_checkpoint"] == runs["order"][6:]
+
+
+@pytest.mark.xla
+@needs_trainer
 def test_a_checkpoint_without_the_loaders_state_is_refused(runs):
     assert "ignore_data_skip" in runs["no_state"]
 
@@ -84,8 +90,21 @@ def test_transformers_without_the_hook_for_resuming_is_refused(runs):
 
 
 @pytest.mark.xla
-def test_skipping_batches_on_xla_points_to_the_loaders_state(runs):
-    assert "load_state_dict" in runs["skipping"]
+def test_accelerate_uploads_and_skips_batches_on_xla(runs):
+    assert runs["skipping"] == runs["order"][2:4]
+
+
+@pytest.mark.xla
+def test_lightnings_adapter_ends_each_step_of_a_loader_without_a_device(runs):
+    assert runs["steps_ended"] == 4
+
+
+@pytest.mark.xla
+@needs_trainer
+def test_evaluation_on_xla_leaves_out_the_padding_and_raises_a_datasets_error(runs):
+    whole, *evaluated = runs["losses"]
+    assert evaluated == 2 * [pytest.approx(whole, rel=1e-5)]
+    assert "row 5 is damaged" in runs["evaluation_error"]
 
 
 def test_the_batch_sampler_follows_the_epoch_that_a_stock_trainer_gives_it():
@@ -104,12 +123,3 @@ def test_the_adapter_pickles_for_spawned_ranks():
     copy = pickle.loads(pickle.dumps(LightningLoader(xd.DataLoader(range(4), 2))))
     assert type(copy) is LightningLoader
     assert [batch.tolist() for batch in copy] == [[0, 1], [2, 3]]
-
-
-@pytest.mark.filterwarnings("error")
-def test_an_unsharded_loader_on_several_ranks_warns(monkeypatch):
-    for name, value in {"TORCHELASTIC_RUN_ID": "job", "RANK": "1", "WORLD_SIZE": "2"}.items():
-        monkeypatch.setenv(name, value)
-    assert len(LightningLoader(xd.DataLoader(range(8), global_batch_size=4))) == 2
-    with pytest.warns(UserWarning, match="all 2 ranks"):
-        LightningLoader(xd.DataLoader(range(8), 2))

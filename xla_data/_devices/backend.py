@@ -110,6 +110,13 @@ def find_rank(device: Device = None) -> tuple[int, int]:
     return 0, 1
 
 
+def end_xla_step() -> None:
+    """For a loader without a device, whose loop may be computing on XLA all the same."""
+    torch_xla = sys.modules.get("torch_xla")
+    if torch_xla is not None and torch_xla._XLAC._xla_runtime_is_initialized():
+        torch_xla.sync()
+
+
 def split_device(device: Device, input_sharding: Any) -> tuple[Any, Any]:
     """The parsed device, and the sharding or `DeviceMesh` that goes with it."""
     target = parse_device(device)

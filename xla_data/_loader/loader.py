@@ -20,7 +20,6 @@ from xla_data._errors import UsageError, XlaDataError
 from xla_data._loader.batch_worker import BatchWorker
 from xla_data._loader.changes import digest_of
 from xla_data._loader.choose_source import arrangement, choose_source, our_dataset, source_inputs
-from xla_data._loader.frameworks import FrameworkGuard
 from xla_data._loader.iterator import Batches, CountedBatches, EpochContext, EpochIterator
 from xla_data._loader.position import Position
 from xla_data._loader.replicas import per_replica
@@ -53,7 +52,7 @@ _NOT_COPIED = (
 )
 
 
-class DataLoader(FrameworkGuard, torch.utils.data.DataLoader[T_co]):
+class DataLoader(torch.utils.data.DataLoader[T_co]):
     """Loads batches ahead of the training loop, in order, and puts them on a device.
 
     Given a dataset that is not ours and only torch's arguments, it yields the batches that torch's

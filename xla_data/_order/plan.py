@@ -9,6 +9,7 @@ Step s covers the order's positions from `s * batch_size` on, and each rank take
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +49,30 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
+class LastBatch:
+    """How ranks share a short last batch without a mask, as a training framework expects.
+
+    Five samples are left for two ranks with batches of four, and the epoch began with a, b, c:
+
+                 filled              not filled
+    spread       0 1 2   | 3 4 a     0 1 2   | 3 4
+    not spread   0 1 2 3 | 4 a b c   0 1 2 3 | 4
+    """
+
+    spread: bool
+    filled: bool
+
+    def rows(self, left: int, batch_size: int, share: Share) -> Indices:
+        """This share's rows. Those from `left` on wrap around to the start of the epoch."""
+        total = batch_size
+        if self.spread:
+            total = left + (-left % share.count if self.filled else 0)
+        parts = np.array_split(np.arange(total), share.count)
+        rows = np.concatenate([parts[part] for part in share.parts])
+        return rows if self.filled else rows[rows < left]
+
+
+@dataclass(frozen=True)
 class Plan:
     order: Order
     batch_size: int
@@ -55,11 +80,23 @@ class Plan:
     share: Share = WHOLE
     drop_last: bool = False
     pad_last: bool = False
+    last_batch: LastBatch | None = None
 
     @property
     def steps(self) -> int:
         whole, rest = divmod(self.order.length, self.batch_size)
+        if (shared := self._shared_last) is not None:
+            rest = len(shared)
         return whole + (rest > 0 and not self.drop_last)
+
+    @cached_property
+    def _shared_last(self) -> Indices | None:
+        """This share's positions in a short last batch, if `last_batch` decides them."""
+        length = self.order.length
+        left = length % self.batch_size
+        if self.last_batch is None or not left or self.drop_last or self.pad_last:
+            return None
+        return (length - left + self.last_batch.rows(left, self.batch_size, self.share)) % length
 
     def walk(self, epoch: int, start: int = 0) -> Iterator[Rows]:
         """The rest of an epoch, from step `start`."""
@@ -74,6 +111,9 @@ class Plan:
         indices = self._take(epoch, positions.ravel()).reshape(positions.shape)
         if not self.pad_last:
             rows = list(indices)
+            shared = self._shared_last
+            if shared is not None and steps[-1] == self.order.length // self.batch_size:
+                rows[-1] = np.array(self.order.take(epoch, shared), dtype=np.int64)
             rows[-1] = rows[-1][rows[-1] != HOLE]
             return [Rows(row, None) for row in rows]
         real = indices != HOLE

@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset
 from xla_data._arguments import EXECUTORS, one_of, whole_number
 from xla_data._devices.backend import find_rank, find_share, spans_jax_hosts, split_device
 from xla_data._errors import UsageError
+from xla_data._order.plan import LastBatch
 from xla_data._order.share import WHOLE, Share
 
 
@@ -23,6 +24,8 @@ class Batching:
     pad_last: bool = False
     sharded: bool = False
     share: Share = WHOLE
+    last_batch: LastBatch | None = None
+    """Set by the adapter for a training framework."""
 
     @property
     def rank(self) -> int:
@@ -146,7 +149,7 @@ def find_batching(
             f"batch_size={batch_size} contradicts global_batch_size={total}, which gives each of "
             f"{world_size} ranks {size} samples. Pass only one of them."
         )
-    return Batching(size, shuffle, drop_last, pad_last, True, share)
+    return Batching(size, shuffle, drop_last, pad_last, True, share, given.get("last_batch"))
 
 
 def _complete(

@@ -115,7 +115,8 @@ class PlannedSource(Source):
     def _refuse_short_batch(self) -> None:
         batching = self._batching
         rest = self.plan.order.length % batching.global_size
-        if rest and batching.world_size > 1 and not (batching.drop_last or batching.pad_last):
+        has_rule = batching.drop_last or batching.pad_last or batching.last_batch
+        if rest and batching.world_size > 1 and not has_rule:
             raise batching.short_batch_error(rest)
 
     def _make_plan(self, seed: int, state: State | None) -> Plan:
@@ -135,7 +136,7 @@ class PlannedSource(Source):
             )
             order = dataset._order(replace(request, indices="aliases"))
         order = plain if order is None else order
-        return Plan(order, size, batching.share, **ends)
+        return Plan(order, size, batching.share, last_batch=batching.last_batch, **ends)
 
 
 class _PlannedEpoch(Epoch):

@@ -117,7 +117,7 @@ class SampledSource(Source):
         if len(states) == 1:
             return states[0]
         rank, world_size = self._samplers.rank, self._samplers.world_size
-        if rank is None or world_size is None:
+        if rank is None or world_size is None or len(states) == find_rank()[1]:
             rank, world_size = find_rank()
         if len(states) != world_size:
             raise UsageError(
@@ -199,7 +199,10 @@ class _SampledEpoch(Epoch):
         else:
             self._first = None, samplers.state()
             with global_rngs.in_place():
-                self._keys = self._open(workers)
+                self._keys, self._step = self._open(workers), 0
+            for _ in range(start.step):  # A framework skips these.
+                self._first = self._draw_one() or self._first
+            self._step = start.step
 
     def draw(self, count: int) -> None:
         while self._step < self.start.step + count and not self._ended:

@@ -1,20 +1,22 @@
-"""A loader that frameworks take for torch_xla's own, and so leave alone."""
+"""The base of what the adapters give a framework in place of a loader."""
 
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+from xla_data._devices.backend import find_rank
 from xla_data._errors import UsageError
+from xla_data._loader import frameworks
 from xla_data._loader.loader import DataLoader
 from xla_data._torch_compat.parallel_loader import MpDeviceLoader
 
 
 class StandIn:
-    """Forwards to a resumable loader, and passes `isinstance` for torch_xla's MpDeviceLoader.
+    """Forwards to a resumable loader, and passes `isinstance` for its class."""
 
-    Lightning wraps any other loader in that class, which hides errors and checkpoints ahead of
-    the training loop; the FSDPv2 path of Transformers refuses any other.
-    """
+    _passes_for_xla_loader = False
+    """For torch_xla's MpDeviceLoader instead. Lightning wraps any other loader in that class, which
+    hides errors and reads ahead of the state; the FSDPv2 path of Transformers refuses any other."""
 
     def __init__(self, loader: Any) -> None:
         missing = [n for n in ("state_dict", "load_state_dict") if not hasattr(loader, n)]
@@ -24,41 +26,64 @@ class StandIn:
                 "xla_data.DataLoader."
             )
         self._loader = loader
-        inner = loader._loader if isinstance(loader, MpDeviceLoader) else loader
-        if isinstance(inner, DataLoader):
-            inner._warn_if_unsharded("The trainer")
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
+        if not self._passes_for_xla_loader:
+            return self._loader.__class__  # type: ignore[no-any-return]
         # Inheriting would load torch_xla for jobs that do not use it. Whoever tests has loaded it.
         stock = sys.modules.get("torch_xla.distributed.parallel_loader")
         return getattr(stock, "MpDeviceLoader", type(self))
 
+    @property
+    def _parallel_loader_kwargs(self) -> dict[str, Any]:
+        """FSDPv2 puts its `input_sharding` here. A loader that was given one keeps that."""
+        if isinstance(self._loader, MpDeviceLoader):
+            return self._loader._parallel_loader_kwargs
+        given = getattr(innermost(self), "_given", {})
+        return given if given.get("input_sharding") is None else dict(given)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return type(self), (self._loader,)
+        return object.__new__, (type(self),), vars(self)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_parallel_loader_kwargs":
-            # FSDPv2 puts its input_sharding here. A loader that uploads has one of its own.
-            return getattr(self._loader, name, {})
         if name.startswith("_"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator, because Lightning calls `iter` before it has set the epoch.
-        yield from self._loader
+        return iter(self._loader)
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._loader.state_dict()
+        return self._loader.state_dict()  # type: ignore[no-any-return]
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Any) -> None:
         self._loader.load_state_dict(state)
 
     def set_epoch(self, epoch: int) -> None:
         for target in (self._loader, getattr(self._loader, "sampler", None)):
-            if target is not None and hasattr(target, "set_epoch"):
-                target.set_epoch(epoch)
+            if hasattr(target, "set_epoch"):
+                target.set_epoch(epoch)  # type: ignore[union-attr]
+                return
+
+
+def innermost(loader: Any) -> Any:
+    while isinstance(loader, StandIn | MpDeviceLoader):
+        loader = loader._loader
+    return loader
+
+
+def require_sharded(loader: Any) -> None:
+    """For a loader that no adapter can shard, because it is wrapped."""
+    inner, ranks = innermost(loader), find_rank()[1]
+    if ranks == 1 or not isinstance(inner, DataLoader):
+        return
+    if not (inner._batching.sharded or frameworks.shards_itself(inner)):
+        raise UsageError(
+            f"All {ranks} ranks would read the same samples, since a loader inside "
+            f"{type(loader).__name__} cannot be sharded for them. Pass the DataLoader itself, with "
+            "a device, or give it global_batch_size."
+        )
