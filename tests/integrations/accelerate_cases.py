@@ -31,6 +31,7 @@ LOADERS = {
     "batch_sampler": lambda kind: kind(DATA, batch_sampler=tud.BatchSampler(DATA, 4, False)),
     "batches as lists": lambda kind: kind(DATA, batch_sampler=[DATA[n : n + 2] for n in (0, 4, 8)]),
     "our dataset": lambda kind: kind(Counted(37), 4, num_workers=0),
+    "joined": lambda kind: kind(Counted(37), 4, num_workers=0),
     "tiny": lambda kind: kind(Counted(3), 4, num_workers=0),
     "iterable": lambda kind: kind(Numbers(37), 4),
     "workers": lambda kind: kind(DATA, 4, shuffle=True, num_workers=1),
@@ -75,6 +76,8 @@ def trace(name, config):
         loader = acc.prepare(LOADERS[name](kind))
         steps = results[label] = [isinstance(loader, kind)]
         passes = [loader, loader]
+        if name == "joined":  # As `join_uneven_inputs` does, which needs GPUs.
+            loader.batch_sampler.even_batches = False
         # Accelerate's own skips too few when it dispatches the batches of a sampler.
         if name == "iterable" or "dispatch" not in config:
             passes.append(skip_first_batches(loader, 1))
@@ -83,7 +86,11 @@ def trace(name, config):
             steps.append(None if name == "iterable" else len(batches))
             for batch in batches:
                 with acc.accumulate():
-                    whole = [] if config == "uneven" else acc.gather_for_metrics(batch).tolist()
+                    whole = (
+                        []
+                        if config == "uneven" or name == "joined"
+                        else acc.gather_for_metrics(batch).tolist()
+                    )
                     steps.append([batch.tolist(), whole, acc.sync_gradients])
     return results
 

@@ -94,6 +94,13 @@ def with_arguments(loader: Loader, **arguments: Any) -> Loader:
     return _change(loader, **arguments)
 
 
+def fill_last_batch(loader: Loader, filled: bool) -> None:
+    """Changes that for a loader from `with_share`."""
+    last_batch = loader._batching.last_batch
+    if last_batch is not None and last_batch.filled != filled:
+        _change(loader, last_batch=replace(last_batch, filled=filled))
+
+
 def with_device(loader: Loader, device: torch.device | None) -> Loader:
     """A loader that uploads to the framework's device, unless it has one of its own."""
     if loader._given["device"] is not None or device is None or device.type == "cpu":
@@ -104,6 +111,7 @@ def with_device(loader: Loader, device: torch.device | None) -> Loader:
 def as_torch(loader: Loader) -> TorchLoader:
     """torch's loader with the same samplers, to be rebuilt and never read."""
     dataset, sampler, batches = loader.dataset, loader.sampler, loader.batch_sampler
+    batching: dict[str, Any]
     if isinstance(dataset, IterableDataset):
         batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
     elif batches is None:

@@ -39,7 +39,7 @@ def prepare(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     stateful = options.get("use_stateful_dataloader", False)
     rebuild = functools.partial(_rebuild, stock, options)
     # What Accelerate makes of an empty loader tells which ranks get the same samples.
-    blank = rebuild(torch.utils.data.DataLoader([]), split_batches=False, dispatch_batches=False)  # type: ignore[arg-type, var-annotated]
+    blank = rebuild(torch.utils.data.DataLoader([]), split_batches=False, dispatch_batches=False)  # type: ignore[arg-type]
     share = WHOLE
     if hasattr(shard := blank.batch_sampler, "num_processes"):
         share = Share((shard.process_index,), shard.num_processes)

@@ -111,7 +111,7 @@ class EvaluationLoader(StandIn):
         accelerator = self._accelerator
         if accelerator.num_processes == 1:
             return [number]
-        return accelerator.gather(torch.tensor([number], device=accelerator.device)).tolist()  # type: ignore[no-any-return]
+        return accelerator.gather(torch.tensor([number], device=accelerator.device)).tolist()
 
     def _unpadded(self) -> Iterator[tuple[Any, int]]:
         """Each batch without its padding, unless that is all it has, and its real rows."""

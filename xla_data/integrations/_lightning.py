@@ -114,7 +114,7 @@ class LightningLoader(StandIn):
         return super().__getattr__(name)
 
 
-class _EpochListener(wrapt.ObjectProxy):  # type: ignore[misc]
+class _EpochListener(wrapt.ObjectProxy):
     def __init__(self, sampler: Any, set_epoch: Callable[[int], None]) -> None:
         super().__init__(sampler)
         self._self_set_epoch = set_epoch
@@ -140,7 +140,7 @@ def process(stock: Stock, trainer: Any, trainer_fn: Any, stage: Any, dataloader:
         if frameworks.keeps_order(loader) or frameworks.shards_itself(loader):
             loader = _with_share(loader, share, predicts)
         elif not isinstance(loader.dataset, IterableDataset) and (share.count > 1 or predicts):
-            rebuilt = stock(trainer, trainer_fn, stage, frameworks.as_torch(loader))
+            rebuilt: Any = stock(trainer, trainer_fn, stage, frameworks.as_torch(loader))
             loader = frameworks.with_samplers(loader, getattr(rebuilt, "_loader", rebuilt))
         if loader._ours is None:
             stock.__globals__["_auto_add_worker_init_fn"](loader, trainer.global_rank)

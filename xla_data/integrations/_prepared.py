@@ -44,6 +44,9 @@ class PreparedLoader(StandIn):
         """The first rank's state, which `load_state` is about to give to every rank."""
         self._ended_epoch: int | None = None
         """Set from an epoch's last batch until its pass has run out."""
+        if loader._batching.sharded:  # `join_uneven_inputs` reads and sets this.
+            last_batch = loader._batching.last_batch
+            vars(loader.batch_sampler)["even_batches"] = last_batch is None or last_batch.filled
 
     def __getattr__(self, name: str) -> Any:
         if name in ("end_of_dataloader", "remainder", "get_sampler", "gradient_state"):
@@ -54,7 +57,7 @@ class PreparedLoader(StandIn):
     def total_batch_size(self) -> int:
         loader = self._loader
         if isinstance(loader.batch_sampler, BatchSamplerShard):
-            return self._stock.total_batch_size  # type: ignore[no-any-return]
+            return self._stock.total_batch_size
         shard = getattr(loader.dataset, "num_processes", getattr(loader.sampler, "num_replicas", 1))
         return getattr(loader.batch_sampler, "batch_size", 1) * shard * loader._batching.world_size
 
@@ -64,6 +67,7 @@ class PreparedLoader(StandIn):
 
     def __iter__(self) -> Iterator[Any]:
         loader, position = self._loader, self._loader._position
+        frameworks.fill_last_batch(loader, getattr(loader.batch_sampler, "even_batches", True))
         done = frameworks.steps_done(loader)
         self._stock.iteration = epoch = position.start.epoch
         if position.steps is None and not frameworks.shards_itself(loader):
@@ -197,7 +201,7 @@ class DispatchedLoader(PreparedLoader):
         return flat.rebuild([kept.to(self._stock.state.device) for kept in self._filler])
 
 
-class _Redirected(wrapt.ObjectProxy):  # type: ignore[misc]
+class _Redirected(wrapt.ObjectProxy):
     """A loader with another's batches."""
 
     def __init__(self, loader: Any, start: Callable[[], Iterator[Any]]) -> None:

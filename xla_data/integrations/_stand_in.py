@@ -30,7 +30,7 @@ class StandIn:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         if not self._passes_for_xla_loader:
-            return self._loader.__class__  # type: ignore[no-any-return]
+            return self._loader.__class__
         # Inheriting would load torch_xla for jobs that do not use it. Whoever tests has loaded it.
         stock = sys.modules.get("torch_xla.distributed.parallel_loader")
         return getattr(stock, "MpDeviceLoader", type(self))
@@ -58,7 +58,7 @@ class StandIn:
         return len(self._loader)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._loader.state_dict()  # type: ignore[no-any-return]
+        return self._loader.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
         self._loader.load_state_dict(state)

@@ -72,7 +72,7 @@ class Trainer(transformers.Trainer):
         own_step = vars(self).get("prediction_step")
         vars(self)["prediction_step"] = dataloader.weigh_loss(self.prediction_step, self.args)
         try:
-            output = super().evaluation_loop(dataloader, *args, **kwargs)
+            output = super().evaluation_loop(dataloader, *args, **kwargs)  # type: ignore[arg-type]
         finally:
             del vars(self)["prediction_step"]
             if own_step is not None:
