@@ -159,7 +159,7 @@ def for_frameworks():
 def surroundings(page, on_xla):
     """The names for one page's samples, and what must be running beside them."""
     with contextlib.ExitStack() as stack:
-        if page == "ray":
+        if page == "loader":
             add_node(stack.enter_context(ray_cluster()), 1)
         if page == "devices":
             import torch_xla.runtime
