@@ -20,6 +20,7 @@ from typer.testing import CliRunner
 
 import xla_data as xd
 from tests.datasets.cached.sources import Rows, assert_same, everything
+from tests.streams import corpus
 from tests.support import gcs
 from tests.support.ray_cluster import add_node, ray_cluster
 from xla_data._blocks import indexes
@@ -67,6 +68,12 @@ def epochs(dataset, count=1, **options):
     torch.manual_seed(0)
     with contextlib.closing(xd.DataLoader(dataset, **options)) as loader:
         return [list(loader) for _ in range(count)]
+
+
+def test_a_packed_stream_gives_the_local_batches(cluster):
+    rows = corpus.packed(corpus.texts(200))
+    remote_batches = corpus.job(rows, 1, 4, executor="ray", num_workers=None)[0]
+    assert remote_batches == corpus.job(rows, 1, 4)[0]
 
 
 def test_batches_equal_local_ones(cluster, shards):

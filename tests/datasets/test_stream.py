@@ -213,6 +213,23 @@ def test_ranks_that_could_fall_out_of_step_are_refused(folder):
         iter(xd.TFRecordStream(folder, rank=0, world_size=2, steps_per_epoch=3))
 
 
+def test_steps_per_epoch_gives_the_loader_a_length(folder):
+    loader = sharded(xd.TFRecordStream(folder, FEATURES, steps_per_epoch=5).map(dict), 1)
+    assert len(loader) == len(list(loader)) == 5
+
+
+def test_a_state_is_refused_on_other_records_but_not_on_a_copy(tmp_path):
+    def loader(name, numbers):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "f").write_bytes(framed(map(numbered, numbers)))
+        return xd.DataLoader(xd.TFRecordStream(tmp_path / name, FEATURES), 2)
+
+    state = loader("first", range(8)).state_dict()
+    loader("copy", range(8)).load_state_dict(state)
+    with pytest.raises(xd.XlaDataError, match="other data"):
+        loader("other", range(7, -1, -1)).load_state_dict(state)
+
+
 def noisy(folder, **options):
     stream = xd.TFRecordStream(folder, FEATURES, shuffle=True, **options)
     return stream.map(lambda sample, rng: (sample["x"], rng.random()), random=True)

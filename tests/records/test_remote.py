@@ -80,6 +80,7 @@ def test_a_stream_survives_faults_and_works_in_forked_workers_after_use(server):
     stream = xd.TFRecordStream(put_shards(server, 3, 10), FEATURES)
     server.fail(503)
     server.fail("cut")
+    server.fail("flip")
     assert [int(sample["x"]) for sample in stream] == list(range(30))
     loader = torch.utils.data.DataLoader(stream, batch_size=None, num_workers=2)
     assert sorted(int(sample["x"]) for sample in loader) == list(range(30))

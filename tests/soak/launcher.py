@@ -27,7 +27,7 @@ def main():
     if has_xla := importlib.util.find_spec("torch_xla") is not None:
         importlib.import_module("torch_xla")
     # Any other output fails the soak. A cache this small is now and then full of shards in use.
-    warnings.filterwarnings("ignore", "The cache at .* has no room", xd.XlaDataWarning)
+    warnings.filterwarnings("ignore", "The cache .* (has no room|too small)", xd.XlaDataWarning)
     warnings.filterwarnings("ignore", "The state has no position", xd.XlaDataWarning)
     warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
     warnings.filterwarnings("ignore", "This DataLoader will create", UserWarning)

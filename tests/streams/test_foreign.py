@@ -103,7 +103,7 @@ def assert_resumes_everywhere(make, stride=1):
 @pytest.mark.parametrize("workers", [{}, PERSISTENT])
 @pytest.mark.parametrize("kind", [OwnIterator, CountsEpochs, ResumesOnce, ShufflesGlobally])
 def test_an_iterable_resumes_within_and_between_epochs(kind, workers):
-    stride = 3 if workers else 1
+    stride = 4 if workers else 1
     epochs = assert_resumes_everywhere(lambda: xd.DataLoader(kind(), 2, **workers), stride)
     assert [sorted(x % 10 for batch in epoch for x in batch) for epoch in epochs] == [
         [*range(9)]

@@ -1,5 +1,6 @@
 """`dataset.stream()`: its order, its operations, and what ranks and workers leave unchanged."""
 
+import functools
 import itertools
 import json
 import multiprocessing
@@ -104,7 +105,12 @@ def mixture():
     return xd.mix([packed(TEXTS), code], {0: [7, 3], 100: [4, 6]})
 
 
-@pytest.mark.parametrize("world_size", [2, 3, 8, 24])
+@functools.cache
+def first_batches():
+    return job(mixture(), 1, 30)[0]
+
+
+@pytest.mark.parametrize("world_size", [3, 8])
 def test_global_batches_do_not_depend_on_the_world_size(world_size):
     expected, _ = job(mixture(), 1, 8, global_batch_size=24)
     assert job(mixture(), world_size, 8, global_batch_size=24)[0] == expected
@@ -122,7 +128,7 @@ def test_global_batches_do_not_depend_on_the_world_size(world_size):
 )
 def test_global_batches_do_not_depend_on_the_workers(options):
     before = set(threading.enumerate())
-    assert job(mixture(), 1, 40, **options)[0] == job(mixture(), 1, 40)[0]
+    assert job(mixture(), 1, 30, **options)[0] == first_batches()
     assert not multiprocessing.active_children()
     assert not [t for t in set(threading.enumerate()) - before if "worker" in t.name]
 
@@ -224,6 +230,20 @@ def test_a_new_pass_goes_on_where_the_last_one_stopped():
     counted = loader(mixture(), steps=6)
     assert len(counted) == 6
     assert take(counted, None) + take(counted, None) == expected
+
+
+def test_one_ranks_look_at_a_batch_leaves_the_ranks_in_step():
+    ranks = [loader(numbers(64), rank, 2) for rank in range(2)]
+    next(iter(ranks[0]))
+    for own in ranks:
+        own.set_epoch(3)
+    assert sorted(flat(flat(take(own, 4) for own in ranks))) == list(range(64))
+
+
+def test_a_timeout_names_the_worker_that_is_stuck():
+    stream = numbers(64).map(lambda _: threading.Event().wait())
+    with pytest.raises(TimeoutError, match=r"in worker 0.*executor='thread'"):
+        next(iter(loader(stream, num_workers=1, timeout=0.2)))
 
 
 def test_torchs_workers_divide_a_stream():

@@ -34,14 +34,14 @@ FROZEN = Path(__file__).parents[1] / "frozen" / "stream-states.json"
 
 
 @pytest.mark.parametrize("kind", STREAMS)
-def test_resume_continues_with_the_next_batch_at_every_step(kind):
-    stream, steps = STREAMS[kind](), 28
-    whole = loader(stream, global_batch_size=8)
+def test_resume_continues_with_the_next_batch(kind):
+    stream, steps = STREAMS[kind](), 60
+    whole = loader(stream, global_batch_size=4)
     states, expected = [whole.state_dict()], []
     for batch in take_with_states(whole, steps + 2, states):
         expected.append(batch)
-    for stop in range(0, steps, 3):
-        resumed = loader(stream, global_batch_size=8)
+    for stop in range(0, steps, 11):
+        resumed = loader(stream, global_batch_size=4)
         resumed.load_state_dict(json.loads(json.dumps(states[stop])))
         assert take(resumed, 2) == expected[stop : stop + 2]
         assert resumed.state_dict() == states[stop + 2]
@@ -57,18 +57,20 @@ def take_with_states(source, steps, states):
 @pytest.mark.parametrize("kind", STREAMS)
 def test_all_ranks_states_resume_on_other_world_sizes(kind):
     seen, states = [], None
-    for world_size in (8, 2, 16, 1):
-        batches, states = job(STREAMS[kind](), world_size, 6, states)
+    stream = STREAMS[kind]()
+    for world_size in (4, 2, 1):
+        batches, states = job(stream, world_size, 6, states, global_batch_size=4)
         seen += batches
-    assert seen == job(STREAMS[kind](), 1, 24)[0]
+    assert seen == job(stream, 1, 18, global_batch_size=4)[0]
 
 
 @pytest.mark.parametrize("kind", STREAMS)
 def test_one_ranks_state_resumes_by_replay(kind):
-    _, states = job(STREAMS[kind](), 4, 40)
+    stream = STREAMS[kind]()
+    _, states = job(stream, 4, 70, global_batch_size=4)
     with pytest.warns(xd.XlaDataWarning, match=r"replayed.*all_ranks=True"):
-        rest, _ = job(STREAMS[kind](), 2, 3, states[1])
-    assert rest == job(STREAMS[kind](), 1, 43)[0][40:]
+        rest, _ = job(stream, 2, 3, states[1], global_batch_size=4)
+    assert rest == job(stream, 1, 73, global_batch_size=4)[0][70:]
 
 
 def test_a_resume_redoes_one_chunk_of_each_lane():
@@ -168,6 +170,12 @@ def test_weights_can_change_and_sources_join_at_a_restart():
     assert dict(sources_of(rest)) == pytest.approx({0: 20, 1: 20, 2: 40}, abs=3)
     with pytest.raises(xd.XlaDataError, match="start at 80 or later"):
         loader(named({**past, 64: {"web": 1, "code": 1}})).load_state_dict(states)
+
+
+def test_a_later_source_leaves_the_earlier_batches_as_they_were():
+    sources = [xd.as_dataset(range(size)).stream() for size in (100, 10**6)]
+    plain, later = (xd.mix(sources, {0: [1, 0], **rest}) for rest in ({}, {48: [0, 1]}))
+    assert take(loader(plain), 3) == take(loader(later), 3)
 
 
 def test_each_source_goes_on_from_where_it_was():

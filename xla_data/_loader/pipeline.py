@@ -106,7 +106,7 @@ class Pipeline:
 
     def describe_wait(self) -> str:
         with contextlib.suppress(IndexError):
-            return self._pending[0][1].describe_wait()
+            return self._epoch.describe_wait() or self._pending[0][1].describe_wait()
         return "in the stage 'read'"
 
     def stop(self) -> None:

@@ -62,7 +62,7 @@ class Position:
         latest, start = self._latest, self.start
         if self._pass_used:
             self._next_pass()
-        elif self.source.endless and latest is not None and start.epoch > latest.epoch.start.epoch:
+        elif latest is not None and self._left_endless_epoch():
             self.start, self._latest = latest.here(), None
         elif latest is not None and latest.open and not latest.step and not start.cursor:
             # As in `zip(loader, loader)`, which must not pair each batch with itself.
@@ -105,7 +105,7 @@ class Position:
         """Loops set the epoch that they are resuming too, which must not rewind it."""
         epoch, seed = whole_number("epoch", epoch, 0), self.start.seed
         if self.steps is None:
-            if self.source.endless and self.here().step:
+            if self._left_endless_epoch() or (self.source.endless and self.start.step):
                 return  # It goes on, whatever a loop calls its passes.
             if epoch != self.start.epoch:
                 self.jump(Start(seed, epoch))
@@ -119,6 +119,11 @@ class Position:
     def end_pass(self) -> None:
         """All `steps` were delivered."""
         self._pass_used = True
+
+    def _left_endless_epoch(self) -> bool:
+        latest = self._latest
+        left = latest is not None and self.start.epoch > latest.epoch.start.epoch
+        return left and self.source.endless
 
     def _leave(self, reading: Reading) -> None:
         left = reading.epoch.start

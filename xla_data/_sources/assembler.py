@@ -57,6 +57,9 @@ class ChunkQueue:
         work, self._work = self._work, Outcome()
         outcome.add_work(work.spans, work.counts)
 
+    def describe_wait(self) -> str | None:
+        return next((each.result.describe_wait() for each in self._waiting.copy()), None)
+
     def close(self) -> None:
         self._closed, self._waiting = True, deque()
 

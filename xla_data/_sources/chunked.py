@@ -173,6 +173,9 @@ class _ChunkedEpoch(Epoch):
         self._queue.executor = executor
         return Assembler(self._lanes, self._queue, reader)
 
+    def describe_wait(self) -> str | None:
+        return self._queue.describe_wait()
+
     def next_task(self, seconds: float) -> Task:
         return Task(self.start.seed, self.start.epoch, next(self._steps), None, self._mask)
 

@@ -185,6 +185,10 @@ class Epoch(ABC):
         """
         return None
 
+    def describe_wait(self) -> str | None:
+        """Where the part is that an `assembler` waits for. Any thread may ask."""
+        return None
+
     def following(self) -> Iterator[Task]:
         """The next epoch's tasks, where they are known now and reading them early costs nothing."""
         return iter(())

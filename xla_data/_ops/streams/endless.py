@@ -64,7 +64,7 @@ class EndlessStream(Stream):
 
     @abstractmethod
     def _datasets(self) -> list[BaseDataset]:
-        """All that it reads."""
+        """Those that it reads from the start. Later ones must not bear on the earlier rows."""
 
     @abstractmethod
     def _identity_at(self, saved: dict[str, Any], positions: Sequence[Position]) -> dict[str, Any]:
@@ -72,7 +72,7 @@ class EndlessStream(Stream):
 
     @abstractmethod
     def _leaves(self, lane: Lane, position: Position) -> list[Leaf]:
-        """How far a lane has read each of `_datasets()`."""
+        """How far a lane has read each dataset."""
 
     def _source_stats(self, positions: Sequence[Position], request: LaneRequest) -> dict[Any, Any]:
         """For a mixture, each source's samples and passes."""

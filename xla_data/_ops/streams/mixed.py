@@ -1,5 +1,6 @@
 """`mix` over streams: each lane draws on the same lane of every source."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -54,7 +55,8 @@ class MixedStream(EndlessStream):
         return [each for source in self._sources for each in source._user_objects()]
 
     def _datasets(self) -> list[BaseDataset]:
-        return [dataset for source in self._sources for dataset in source._datasets()]
+        first = itertools.compress(self._sources, self._schedule.stages[0].shares)
+        return [dataset for source in first for dataset in source._datasets()]
 
     def _identity(self) -> dict[str, Any]:
         return {
