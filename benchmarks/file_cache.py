@@ -27,15 +27,15 @@ class FullCache:
             self.insert()
 
     def insert(self) -> None:
-        self.cache._load(f"{self.inserted:07}", lambda: BODY, len(BODY))
+        self.cache._fetch(f"{self.inserted:07}", lambda: [BODY], len(BODY)).release()
         self.inserted += 1
 
     def hit(self) -> None:
         age = random.randrange(self.entries // 2)
-        assert self.cache._get(f"{self.inserted - 1 - age:07}") == BODY
+        self.cache._lookup(f"{self.inserted - 1 - age:07}").release()
 
     def miss(self) -> None:
-        assert self.cache._get(f"absent-{random.random()}") is None
+        assert self.cache._lookup(f"absent-{random.random()}") is None
 
 
 def main() -> None:

@@ -191,3 +191,13 @@ def test_rows_that_repeat_do_not_make_a_host_download_everything(server, tmp_pat
     dataset = dataset_on(tmp_path).select([row for row in range(TOTAL) for _ in range(4)])
     with downloading_at_most(server, 0.3):
         assert steps(loader_of(dataset, global_batch_size=256, rank=1, world_size=4))
+
+
+@pytest.mark.filterwarnings("error::xla_data._errors.XlaDataWarning")
+def test_datasets_that_each_fit_a_cache_share_it_without_churn(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "_WANTED_BLOCKS", 64)
+    options = {"cache": xd.FileCache(tmp_path, SIZE * 6 // 10), "index_dir": "gs://bucket/indexes"}
+    urls = [f"gs://bucket/data/{name}" for name in FILES]
+    halves = [xd.TFRecordDataset(half, FEATURES, **options) for half in (urls[:8], urls[8:])]
+    with downloading_at_most(server, 1.1):
+        assert len(flat(steps(loader_of(xd.mix(halves, list(map(len, halves))))))) == TOTAL

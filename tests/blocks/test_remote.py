@@ -23,7 +23,7 @@ from tests.support.shards import (
     write,
 )
 from xla_data import _parallel
-from xla_data._blocks import records
+from xla_data._blocks import pieces, records
 from xla_data._blocks.warm import warm
 from xla_data._errors import XlaDataWarning
 from xla_data._storage import store
@@ -205,7 +205,7 @@ def test_a_full_disk_falls_back_to_uncached_reads(server, monkeypatch, compress)
 
 @pytest.mark.parametrize("memory", [1 << 30, 0], ids=["in memory", "inflated for each batch"])
 def test_a_compressed_shard_larger_than_the_cache_costs_only_speed(tmp_path, monkeypatch, memory):
-    monkeypatch.setattr(records, "MEMORY_BYTES", memory)
+    monkeypatch.setattr(pieces, "MEMORY_BYTES", memory)
     data = write(tmp_path / "data", {"a": gzip.compress(*shards([100], 30_000).values())})
     dataset = xd.TFRecordDataset(data, FEATURES, cache=xd.FileCache(tmp_path / "cache", 5000))
     with pytest.warns(XlaDataWarning, match="This dataset needs 3.8 MB"):

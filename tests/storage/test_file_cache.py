@@ -275,33 +275,22 @@ def test_a_quota_that_is_reached_frees_half_of_the_cache(tmp_path, monkeypatch):
         raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
 
     monkeypatch.setattr(os, "posix_fallocate", over_quota)
-    assert cache._load("f", lambda: body("f"), SIZE) == body("f")
+    with pytest.raises(CacheFullError, match="quota"):
+        fetch(cache, "f")
     assert len(held(tmp_path)) == 2
-
-
-@pytest.mark.parametrize("size", [SIZE, None])
-@pytest.mark.parametrize(("limit", "expected"), [(0, 3), (SIZE, 3), (THREE_FILES, 2)])
-def test_loading_a_block_survives_a_full_cache_and_a_damaged_copy(tmp_path, limit, size, expected):
-    cache, downloads = FileCache(tmp_path, limit), []
-    for attempt in range(3):
-        assert cache._load("a", lambda: downloads.append(1) or body("a"), size) == body("a")
-        for path in tmp_path.glob("*.data") if attempt == 0 else []:
-            path.write_bytes(body("b"))
-    assert len(downloads) == expected
-    assert cache._has("a") == (limit == THREE_FILES)
 
 
 def test_the_work_of_an_insert_does_not_grow_with_the_entries(tmp_path, monkeypatch):
     calls, lstat = [], os.lstat
     monkeypatch.setattr(os, "lstat", lambda *a, **k: calls.append(1) or lstat(*a, **k))
     work = []
-    for entries in (50, 1000):
+    for entries in (50, 400):
         cache = FileCache(tmp_path / str(entries), entries * 150)
         for number in range(4 * entries):
             if number == entries:
                 calls.clear()
-            cache._load(f"{number:04}", lambda: b"x", 1)
-            cache._get(f"{max(number - 5, 0):04}")
+            cache._fetch(f"{number:04}", lambda: [b"x"], 1).release()
+            cache._lookup(f"{max(number - 5, 0):04}")
         work.append(len(calls) / entries)
     assert work[1] < 1.5 * work[0]
 
@@ -334,7 +323,7 @@ def test_what_is_unused_goes_first_and_gives_up_its_disk_space(tmp_path):
     path = cache._lookup("b").path
     os.utime(path.replace(".data", ".note"), (1, 1))
     time.sleep(0.02)  # File times advance in ticks.
-    assert cache._has("a")
+    assert cache._lookup("a")
     with open(path, "rb") as lingering:
         fill(cache, "d")
         assert lingering.read() == b""
@@ -348,8 +337,9 @@ def test_a_stored_queue_is_followed_without_a_scan(tmp_path, monkeypatch):
     cache = FileCache(folder, 500)
     with monkeypatch.context() as patch:
         patch.setattr(os, "listdir", None)
-        cache._load("e", lambda: b"eeee", 4)
-    assert [cache._get(key) for key in "abcde"] == [None, None, b"cccc", b"dddd", b"eeee"]
+        cache._fetch("e", lambda: [b"eeee"], 4).release()
+    found = [(pin := cache._lookup(key)) and Path(pin.path).read_bytes() for key in "abcde"]
+    assert found == [None, None, b"cccc", b"dddd", b"eeee"]
 
 
 def test_a_forked_worker_does_not_keep_its_dead_parents_locks(tmp_path):

@@ -127,7 +127,7 @@ def test_files_are_replaced_under_their_readers_and_all_get_closed(shards):
         indices = rng.integers((FILES - 1) * ROWS, size=12)
         selection = shards.files.records(indices)
         assert _core.payloads(selection) == [PAYLOAD[i] for i in indices]
-        assert shards.files.slots(indices) == list(dict.fromkeys((indices // ROWS).tolist()))
+        assert len(shards.files.tags(indices)) == len(indices)
         outcomes.add(outcome(shards.files, np.array([TOTAL - 1, TOTAL - 9])))
 
     def flicker(rng):

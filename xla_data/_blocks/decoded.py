@@ -10,10 +10,9 @@ import numpy as np
 from xla_data._blocks.copies import stamped
 from xla_data._blocks.data_file import OpenDataFile
 from xla_data._blocks.failures import naming
-from xla_data._blocks.fetcher import Copy, Fetcher, Plan, Unit
+from xla_data._blocks.fetcher import MEMORY_BYTES, Copy, Fetcher, Plan, Unit
 from xla_data._blocks.format import BlockInfo, Format
 from xla_data._blocks.indexes import SCANS_AT_ONCE, Indexes
-from xla_data._blocks.records import MEMORY_BYTES
 from xla_data._blocks.table import Piece, Table
 from xla_data._order.order import Indices
 from xla_data._parallel import in_parallel
@@ -36,7 +35,7 @@ class BlockReader:
     ) -> None:
         self._indexes, self._table, self._format, self._key = indexes, table, format, key
         self._cache = indexes.copies.cache
-        self.fetcher = Fetcher(table, self._cache, plan, self.fetch)
+        self.fetcher = Fetcher(table, self._cache, plan, self._fetch)
         self._loaded: dict[int, Any] = {}
         self._in_memory: dict[int, int] = {}
         """The sizes of the loaded blocks that the cache had no room for."""
@@ -147,8 +146,7 @@ class BlockReader:
             finally:
                 opened.check_unchanged()
 
-    def fetch(self, piece: Piece) -> Copy:
-        """Puts the piece in the cache, or raises CacheFullError."""
+    def _fetch(self, piece: Piece) -> Copy:
         file, size = self._indexes.files[piece.file], self._table.size_of(piece)
         key = key_of(stamped(file), f"block {self._info(piece)[0]} {self._key}")
         if (pin := self._cache._lookup(key)) is None:

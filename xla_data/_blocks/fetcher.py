@@ -23,6 +23,8 @@ from xla_data._storage.file_cache import FileCache
 from xla_data._storage.sizes import format_size
 from xla_data._timing import Trace, count
 
+MEMORY_BYTES = 1 << 30
+"""What a process keeps of the inflated files or decoded blocks that the cache has no room for."""
 ENTRY_BYTES = 512
 """What the cache spends on a piece beyond its size, roughly."""
 _MOST_BUDGET_BYTES = 16 << 20
@@ -70,6 +72,9 @@ class Plan:
         self._values[place] = int(value)
 
 
+_fetchers: "weakref.WeakValueDictionary[int, Fetcher]" = weakref.WeakValueDictionary()
+
+
 class Fetcher:
     """One for each process. `fetch` puts a piece in the cache, or raises CacheFullError."""
 
@@ -90,6 +95,7 @@ class Fetcher:
         self._retry_at = 0.0
         self._refusal = ""
         self._warned = False
+        _fetchers[id(self)] = self
 
     @property
     def capacity(self) -> int:
@@ -100,8 +106,21 @@ class Fetcher:
     @property
     def fits(self) -> bool:
         """Whether the cache keeps all of the dataset. Fetching it all twice disproves that."""
-        size = self.table.copied_bytes + ENTRY_BYTES * len(self.table.chunks.sizes)
-        return size <= self.capacity and self._fetched_bytes <= 2 * size
+        return self._total_bytes <= self.capacity and self._fetched_bytes <= 2 * self._total_bytes
+
+    @property
+    def _total_bytes(self) -> int:
+        return self.table.copied_bytes + ENTRY_BYTES * len(self.table.chunks.sizes)
+
+    def own_capacity(self) -> tuple[int, bool]:
+        """Its part of a cache that other datasets of this process use too, and whether all fit."""
+        others = (each() for each in _fetchers.valuerefs())  # type: ignore[attr-defined]
+        sizes = {
+            each.table.first_url: each._total_bytes
+            for each in others
+            if each and each.cache._path == self.cache._path and each.table.copied_bytes
+        }
+        return self.capacity // max(len(sizes), 1), sum(sizes.values()) <= self.capacity
 
     @property
     def is_small(self) -> bool:

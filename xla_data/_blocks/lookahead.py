@@ -90,6 +90,7 @@ class BlockLookahead:
         batch_rows = max(len(rows) / len(batches), 1e-3)
         share = min(batch_rows * (self._stop - self._now) / table.length, 1)
         fetcher.begin_pass(int(batches[0][0]) if len(batches[0]) else -1)
+        capacity, all_fit = fetcher.own_capacity()
         in_order = len(rows) > 1 and bool((np.diff(rows) >= 0).all())
         if in_order:
             covered = sum(span.stop - span.first for each in batches for span in table.spans(each))
@@ -99,18 +100,17 @@ class BlockLookahead:
             # can mislead where they repeat, but only such a rank meets the order's whole window.
             turn = table.blocks.part_of(rows[: table.window])
             reads_all = share > 0.9 and len(np.unique(turn)) > 0.6 * len(turn)
-            unit = Unit.CHUNK if reads_all and fetcher.fits else Unit.BLOCK
+            unit = Unit.CHUNK if reads_all and all_fit else Unit.BLOCK
         self._unit = fetcher.plan.unit = unit
         self._parts = table.blocks if unit is Unit.BLOCK else table.chunks
         self._patience = 0 if in_order else table.idle_rows
-        self._row_bytes = table.copied_bytes / table.length
-        self._batch_bytes = batch_rows * self._row_bytes
+        self._batch_bytes = batch_rows * table.row_bytes
 
         # Other ranks may use the same cache, so this one takes only its share of the spare room.
-        spare = fetcher.capacity - (0 if in_order else fetcher.window_bytes)
+        spare = capacity - (0 if in_order else fetcher.window_bytes)
         spare = int(max(spare, 0) * max(share, 1 / 64) / 4)
         self._ahead_limit = min(spare, max(_AHEAD_BYTES, 8 * int(self._parts.sizes.max())))
-        if not fetcher.fits:
+        if not all_fit:
             self.lead = int(spare / max(self._batch_bytes, 1)) + 1
         self._thread = threading.Thread(target=self._run, name="xla-data-lookahead", daemon=True)
         self._thread.start()
@@ -168,7 +168,7 @@ class BlockLookahead:
         self._clock += len(rows)
         self._last_seen[parts] = self._clock
         np.subtract.at(self._unread, parts, 1)
-        fetcher.used_bytes += int(len(rows) * self._row_bytes)
+        fetcher.used_bytes += int(len(rows) * self._table.row_bytes)
         if wasteful := len(new) > 0 and fetcher.is_wasteful:
             fetcher.plan.no_room = True
         for piece in fetcher.pieces(self._unit, new) if len(new) else ():

@@ -82,6 +82,7 @@ class Table:
         """The files that need no copy."""
         self.ranged: NDArray[np.bool_] = plain & remote
         """The files of which any run of rows can be downloaded."""
+        self.first_url = files[0].url if files else None
         self._plain = plain
         self._named_by_paths = all(file.is_local for file in files)
 
@@ -104,6 +105,11 @@ class Table:
     def copied_bytes(self) -> int:
         """What the cache needs to hold all of the dataset."""
         return int(self.chunks.sizes[~self.in_place[self.chunks.files]].sum())
+
+    @property
+    def row_bytes(self) -> float:
+        """The part of that which falls on each row."""
+        return self.copied_bytes / self.length
 
     @cached_property
     def window(self) -> int:
@@ -138,6 +144,11 @@ class Table:
 
     def whole(self, file: int) -> Piece:
         return Piece(file, int(self.firsts[file]), int(self.firsts[file + 1]))
+
+    def bounds(self, piece: Piece) -> tuple[int, int]:
+        """Its rows, counted in its file."""
+        first = int(self.firsts[piece.file])
+        return piece.first - first, piece.stop - first
 
     def size_of(self, piece: Piece) -> int:
         """Estimated, since rows differ in size."""

@@ -9,7 +9,6 @@ from xla_data._blocks.indexes import SCANS_AT_ONCE
 from xla_data._blocks.table import Piece
 from xla_data._parallel import in_parallel
 from xla_data._progress import progress
-from xla_data._storage.cache_space import CacheFullError
 
 _MOST_PINS = 30_000
 """Each is a mapping, of which Linux allows a process 65,530."""
@@ -34,9 +33,7 @@ def warm(dataset: FileDataset) -> dict[str, int]:
     pins: list[object] = []
 
     def fetch(piece: Piece) -> int:
-        try:
-            copy = dataset._reader.fetch(piece)
-        except CacheFullError:
+        if (copy := fetcher.start(piece).result()) is None:
             no_room.add(piece.file)
             return 0
         if len(pins) < _MOST_PINS:

@@ -92,8 +92,6 @@ class Files:
         """
     def detach(self, slot: int) -> None:
         """Closes the file once the selections made before this call are gone."""
-    def slots(self, indices: _Int64s) -> list[int]:
-        """The distinct slots that hold these records, in order of first use."""
     def records(self, indices: _Int64s, following: Sequence[Selection] = ()) -> Selection:
         """Selects by index, counted through all the files, and on through those of `following`.
 

@@ -90,10 +90,6 @@ class Pin:
         """False after `release`, and in a forked child, which must pin for itself."""
         return self._file.fd >= 0
 
-    def checksum(self) -> int:
-        """Reads all of the copy."""
-        return _checksum(self._file.fd)
-
     def mapped(self, *, readable: bool = False) -> NDArray[np.uint8]:
         """Another pin, which uses no descriptor: a window of blocks would need too many.
 
@@ -192,51 +188,9 @@ class FileCache:
                 with self._space() as space:
                     space.evict(disk.capacity(self._limit, space.used))
 
-    def _has(self, key: str) -> bool:
-        """Whether there is a copy under `key`. Asking counts as a use."""
-        self._check_folder()
-        name = entry_name(key)
-        self._touch(name)
-        return os.path.exists(self._file(name, "data"))
-
     def _touch(self, name: str) -> None:
         with contextlib.suppress(OSError):
             os.utime(self._file(name, "note"))
-
-    def _get(self, key: str) -> bytes | None:
-        """The bytes under `key`, if they are here and match their checksum."""
-        self._check_folder()
-        name = entry_name(key)
-        with self._disk():
-            if (file := self._open(name)) is None:
-                return None
-            with file, open(file.fd, "rb", buffering=0, closefd=False) as stream:
-                data, note = stream.readall(), self._read_note(name)
-                found = (len(data), _core.crc32c(data))
-                if note is None or (note["size"], note["crc32c"]) != found:
-                    self._drop(name, file)
-                    return None
-        self._touch(name)
-        count("file_hits")
-        return data
-
-    def _load(self, key: str, download: Callable[[], bytes], size: int | None = None) -> bytes:
-        """The bytes under `key`, or else those of `download()`, which are kept if there is room."""
-        fresh: bytes | None = None
-
-        def chunks() -> list[bytes]:
-            nonlocal fresh
-            fresh = download()
-            return [fresh]
-
-        while (cached := self._get(key)) is None:
-            try:
-                self._fetch(key, chunks, size).release()
-            except CacheFullError:
-                return with_second_try(download) if fresh is None else fresh
-            if fresh is not None:
-                return fresh
-        return cached
 
     def _lookup(self, key: str) -> Pin | None:
         """The copy under `key`, if it is here now."""

@@ -131,17 +131,6 @@ class Files {
     }
   }
 
-  std::vector<size_t> slots(Int64Array indices) const {
-    std::vector<size_t> distinct;
-    std::vector<bool> seen(table_->firsts().size());
-    for (int64_t index : checked(indices)) {
-      const size_t slot = table_->slot_of(index);
-      if (!seen[slot]) distinct.push_back(slot);
-      seen[slot] = true;
-    }
-    return distinct;
-  }
-
   nb::object tags(Int64Array indices) const {
     Buffer tags;
     for (int64_t index : checked(indices)) {
@@ -246,7 +235,6 @@ void bind_selection(nb::module_& module) {
       .def("add", &Files::add, "slot"_a, "source"_a, "bounds"_a, nb::lock_self())
       .def("remove", &Files::remove, "slot"_a, "tag"_a, nb::lock_self())
       .def("tags", &Files::tags, "indices"_a, nb::lock_self())
-      .def("slots", &Files::slots, "indices"_a, nb::lock_self())
       .def("records", &Files::records, "indices"_a, "following"_a = nb::tuple(),
            nb::lock_self())
       .def("extents", &Files::extents, "places"_a, "indices"_a, nb::lock_self());
