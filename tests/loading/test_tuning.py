@@ -78,7 +78,7 @@ def test_threads_grow_to_the_ranks_share_of_the_cores(monkeypatch):
         assert loader.stats()["workers"] == 24
 
 
-def settle(monkeypatch, tuned, *, load, step, starved=False, batches=2000):
+def settle(monkeypatch, tuned, *, load, step, starved=False, batches=4000):
     """Simulates batches that each keep a thread busy for `load`, taken once in every `step`."""
     now = tuner.monotonic()
     monkeypatch.setattr(tuner, "monotonic", lambda: now)

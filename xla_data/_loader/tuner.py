@@ -11,6 +11,7 @@ from xla_data._sources.protocol import Outcome
 MAX_BYTES = 2**30
 """Of the batches that are loaded ahead on the host."""
 
+_REVIEW_BATCHES = 8
 _INTERVAL_SECONDS = 0.1
 # Threads for this many times the work that was seen. All being busy therefore doubles them.
 _HEADROOM = 2.0
@@ -18,7 +19,7 @@ _FIRST_THREADS = 8
 _MOST_DEEPENING = 8
 _CALM_INTERVALS = 50
 # A thread waits up to 5 ms for the GIL after each native call, so one call reads several batches.
-_GROUP_BATCHES, _GROUP_BYTES, _GROUP_SECONDS = 8, 4 << 20, 0.01
+_GROUP_BATCHES, _GROUP_BYTES, _GROUP_SECONDS = 8, 16 << 20, 0.01
 
 
 class Tuner:
@@ -35,8 +36,11 @@ class Tuner:
         self._tunes_workers = tunes_workers
         self._tunes_factor = tunes_factor
         self._deepening = 1
-        self._largest: float | None = None
+        self._largest = -1.0
+        self._batches = 0
         self._calm = 0
+        self.window = min(self.workers, self.prefetch)
+        """`prefetch`, within `MAX_BYTES`. Until a batch's size is known, no worker has a second."""
         self.restart()
 
     @property
@@ -45,34 +49,31 @@ class Tuner:
         factor = max(self._factor, 2 * self.group) if self._tunes_factor else self._factor
         return self.workers * factor * self._deepening
 
-    @property
-    def window(self) -> int:
-        """The same, within `MAX_BYTES`. Until a batch's size is known, no worker has a second."""
-        if self._largest is None:
-            return min(self.workers, self.prefetch)
-        return min(self.prefetch, max(1, int(MAX_BYTES / max(self._largest, 1))))
-
     def restart(self) -> None:
         """Begins an interval."""
         self._since, self._busy, self._starved = monotonic(), 0.0, False
 
     def observe(self, outcome: Outcome, *, loop_waited: bool) -> bool:
-        """Takes note of a batch. True if an interval has ended, so that the settings may differ."""
-        if outcome.error is None:
-            # One small batch among large ones must not open the window wide.
-            self._largest = max(outcome.nbytes, (self._largest or 0) * 0.95)
-        if outcome.cpu_seconds:
-            fits = min(_GROUP_SECONDS / outcome.cpu_seconds, _GROUP_BYTES / (outcome.nbytes or 1))
-            most = _GROUP_BATCHES if self._tunes_factor else self._factor // 2
-            self.group = max(1, min(most, int(fits)))
+        """Takes note of a batch. True if the settings were looked at, and so may differ."""
         self._busy += outcome.seconds
         self._starved |= loop_waited
+        self._batches += 1
+        if outcome.error is not None or (
+            self._batches % _REVIEW_BATCHES and outcome.nbytes <= self._largest
+        ):
+            return False
+        # One small batch among large ones must not open the window wide.
+        self._largest = max(outcome.nbytes, 1.0, self._largest * 0.7)
+        if outcome.cpu_seconds:
+            fits = min(_GROUP_SECONDS / outcome.cpu_seconds, _GROUP_BYTES / self._largest)
+            most = _GROUP_BATCHES if self._tunes_factor else min(_GROUP_BATCHES, self._factor // 2)
+            self.group = max(1, min(most, int(fits)))
         elapsed = monotonic() - self._since
         # Slow batches finish together, so an interval must span several for each thread.
-        if elapsed < max(_INTERVAL_SECONDS, 3 * outcome.seconds * self.group):
-            return False
-        self._adjust(self._busy / elapsed)
-        self.restart()
+        if elapsed >= max(_INTERVAL_SECONDS, 3 * outcome.seconds * self.group):
+            self._adjust(self._busy / elapsed)
+            self.restart()
+        self.window = min(self.prefetch, max(1, int(MAX_BYTES / self._largest)))
         return True
 
     def _adjust(self, busy_workers: float) -> None:
