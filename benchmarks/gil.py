@@ -25,7 +25,7 @@ from benchmarks.harness import CORES, print_table, verdict
 from benchmarks.readers.ours import dataset_of
 from benchmarks.workloads import CACHED_IMAGES, CACHED_TOKENS, IMAGES, TABULAR, TOKENS, WIDE
 
-AIM = 0.02
+TARGET = 0.02
 ROUNDS, ROUND_SECONDS = 3, 0.3
 
 # The small ones are multiplied, so that an epoch has more than a few of the largest batches.
@@ -78,7 +78,7 @@ def check_the_clock() -> None:
         shares = truth[0], usage.gil / usage.cpu, lock, added[1]
         rows.append([f"{share:.1%}" for share in shares])
     header = ["GIL, planted", "GIL, measured", "Lock, planted", "Lock, measured"]
-    print_table("The clock on planted loads", header, rows)
+    print_table("The clock on planted loads", header, rows, page=False)
 
 
 def median(rounds: list[Usage]) -> Usage:
@@ -117,7 +117,7 @@ def measure(name: str, dataset, megabytes: float) -> list[object]:
         f"{usage.takes:.0f} ({usage.handovers:.0f})",
         f"{usage.page_faults:.0f}",
         f"{share:.1%}",
-        verdict(share, at_most=AIM),
+        verdict(share, at_most=TARGET),
         f"{1 / share:.0f} cores, {most:,.0f}/s, {most * rows * each / 1e9:.1f} GB/s",
     ]
 
@@ -125,7 +125,7 @@ def measure(name: str, dataset, megabytes: float) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="*", help=f"some of {', '.join(PATHS)}")
-    parser.add_argument("--megabytes", type=float, nargs="+", default=[1, 4, 16])
+    parser.add_argument("--megabytes", type=float, nargs="+", default=[4])
     arguments = parser.parse_args()
     if unknown := set(arguments.paths) - set(PATHS):
         parser.error(f"no such path: {', '.join(unknown)}")
@@ -136,7 +136,7 @@ def main() -> None:
         dataset = PATHS[name]()
         rows += [measure(name, dataset, megabytes) for megabytes in arguments.megabytes]
     header = ["Path", "Batch", "CPU, µs", "GIL (consumer's), µs", "Locks, µs"]
-    header += ["Takes (handovers)", "Page faults", "Share", f"Below {AIM:.0%}", "Ceiling"]
+    header += ["Takes (handovers)", "Page faults", "Share", f"Target, {TARGET:.0%}", "Ceiling"]
     print_table(f"For each batch, on {CORES} cores", header, rows)
 
 

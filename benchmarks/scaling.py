@@ -70,21 +70,29 @@ def main() -> None:
                 f"{small.records:,} and {large.records:,}",
                 f"{1e3 * small.opening:,.0f} and {1e3 * large.opening:,.0f}",
                 f"{1e3 * small.epoch:,.0f} and {1e3 * large.epoch:,.0f}",
-                f"{slower:.1f}x, {verdict(slower, at_most=LINEAR)}",
+                f"{slower:.1f}x",
+                verdict(slower, at_most=LINEAR),
             ]
         )
         memory.append(
             [
                 kind,
                 f"{small.anonymous / 1e6:,.0f} and {large.anonymous / 1e6:,.0f}",
-                f"{larger:.2f}x, {verdict(larger, at_most=FLAT)}",
+                f"{larger:.2f}x",
+                verdict(larger, at_most=FLAT),
                 f"{each:.1f}",
                 f"{small.mapped / 1e6:,.0f} and {large.mapped / 1e6:,.0f}",
             ]
         )
-    header = ["Reader", "Records", "Opening, ms", "Epoch, ms", f"Epoch grows at most {LINEAR}x"]
+    header = ["Reader", "Records", "Opening, ms", "Epoch, ms", "Growth", f"Target, {LINEAR}x"]
     print_table(f"Time at each size, on {CORES} cores", header, times)
-    header = ["Reader", "Anonymous, MB", f"At most {FLAT}x", "Bytes for each added record"]
+    header = [
+        "Reader",
+        "Anonymous, MB",
+        "Growth",
+        f"Target, {FLAT}x",
+        "Bytes for each added record",
+    ]
     print_table("Peak memory of the whole process", [*header, "Mapped pages, MB"], memory)
 
 

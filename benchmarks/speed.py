@@ -1,8 +1,8 @@
 """Every workload beside its peers: `python -m benchmarks.speed [WORKLOAD...] [--peers tf_data]`.
 
 Each library runs in a process of its own. A short trial picks each reader's fastest setting, and
-its batches are then checked against the generated data. Readers take turns of a second, round
-after round. A rate is the median of the rounds, and a ratio the median of the ratios within each.
+its batches are then checked against the generated data. Readers take turns of half a second,
+round after round. A rate is the median of the rounds, and a ratio the median of those within each.
 """
 
 import argparse
@@ -49,13 +49,13 @@ class Goal:
 
 _STREAM, _DATASET = "xla_data, TFRecordStream", "xla_data, TFRecordDataset"
 GOALS = [
-    Goal("Tabular", "tabular", "tf.data", 10, 20),
+    Goal("Tabular", "tabular", "tf.data", 16, 25),
     Goal("Tabular, as 3 arrays", "tabular-arrays", "tf.data"),
-    Goal("Tokens", "tokens", "tf.data", 4, 8),
-    Goal("Images", "images", "tf.data", 1.2, 1.7),
+    Goal("Tokens", "tokens", "tf.data", 10, 15),
+    Goal("Images", "images", "tf.data", 1.9, 2.5),
     Goal("Images", "images", ""),
     Goal("Gzipped tabular, stream", "gzipped", "tf.data", 3, 5, _STREAM),
-    Goal("Gzipped tabular, indexed", "gzipped", "tf.data", 3, 5, _DATASET),
+    Goal("Gzipped tabular, indexed", "gzipped", "tf.data", 3, 6, _DATASET),
     Goal("Gzipped, as 3 arrays, stream", "gzipped-arrays", "tf.data", ours=_STREAM),
     Goal("Gzipped, as 3 arrays, indexed", "gzipped-arrays", "tf.data", ours=_DATASET),
     Goal("Cached images", "cached-images", "", 3),
@@ -63,7 +63,7 @@ GOALS = [
     Goal("Cached images", "cached-images", LIMIT, push=0.5),
     Goal("Cached tokens", "cached-tokens", "", 3),
     Goal("Cached tokens", "cached-tokens", FILES, 100),
-    Goal("Cached tokens", "cached-tokens", LIMIT, push=0.5),
+    Goal("Cached tokens", "cached-tokens", LIMIT, 0.8, 1),
 ]
 
 
@@ -171,7 +171,7 @@ def print_readers(results: dict[str, dict[str, Reader]]) -> None:
             )
             rows.append([workload, each.name, each.setting, rounded(each.rate), lead])
     header = ["Workload", "Reader", "Fastest setting", "Samples/s", "xla_data is"]
-    print_table("Every reader", header, rows)
+    print_table("Every reader", header, rows, page=False)
 
 
 def draw(results: dict[str, dict[str, Reader]], path: str) -> None:

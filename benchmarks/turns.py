@@ -20,7 +20,7 @@ from itertools import islice
 from benchmarks.harness import CORES
 from benchmarks.workloads import WORKLOADS, Gzipped
 
-CHECK_SECONDS, TRIAL_SECONDS, TURN_SECONDS = 0.5, 0.3, 1.0
+CHECK_SECONDS, TRIAL_SECONDS, TURN_SECONDS = 0.3, 0.15, 0.5
 
 
 class Library:

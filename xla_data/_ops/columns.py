@@ -53,7 +53,9 @@ def as_batch(value: Any) -> Any:
         return {key: as_batch(column) for key, column in value.items()}
     value = _plain(value)
     if isinstance(value, np.ndarray):
-        return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), "CWE"))
+        return torch.from_numpy(
+            np.require(np.asarray(value), value.dtype.newbyteorder("="), ["C", "W"])
+        )
     return value if isinstance(value, torch.Tensor) else collate(value)
 
 

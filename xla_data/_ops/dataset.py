@@ -74,7 +74,7 @@ class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         return self.__getitems__([operator.index(index)])[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+    def __getitems__(self, indices: Sequence[int] | Indices) -> list[Any]:
         checked = checked_indices(indices, len(self))
         rng_key = self._key_for(checked)
         # Inside a wrapper an index must keep its sample, which `pack` or `filter` may have seen.

@@ -78,7 +78,7 @@ class SharedEpoch:
 
     def set(self, epoch: int) -> None:
         # Shared here, since a copy or a pickle of the cell is private again.
-        self._cell.share_memory_().fill_(epoch)  # type: ignore[no-untyped-call]
+        self._cell.share_memory_().fill_(epoch)
 
     @property
     def key(self) -> RngKey:

@@ -41,7 +41,7 @@ class Parser:
         self._names_checked = not self._columns
         self._native = _core.Parser(self._columns)
         self._names = [column.name for column in self._columns]
-        self._finishers = [
+        self._finishers: list[Callable[[Any], Any]] = [
             column.batch if column.dense_shape is None or column.flat else from_dlpack
             for column in self._columns
         ]

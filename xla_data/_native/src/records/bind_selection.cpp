@@ -13,18 +13,8 @@ namespace {
 
 using namespace nb::literals;
 
-// Calls add(slot, start, size) for each row.
-template <class Add>
-void each_extent(const Int64Array& slots, const Int64Array& starts, const Int64Array& sizes,
-                 Add add) {
-  if (slots.size() != starts.size() || slots.size() != sizes.size()) {
-    throw nb::value_error("slots, starts and sizes differ in length");
-  }
-  for (size_t row = 0; row < slots.size(); ++row) {
-    add(static_cast<size_t>(slots(row)), static_cast<size_t>(starts(row)),
-        static_cast<size_t>(sizes(row)));
-  }
-}
+// Getting the GIL back can take a switch interval, which fewer rows are not worth.
+constexpr size_t kRowsToRelease = 4096;
 
 Selection of_payloads(nb::handle payloads) {
   const auto held = std::make_shared<std::deque<HeldBytes>>(hold_all(payloads));
@@ -41,13 +31,21 @@ Selection of_buffers(nb::handle buffers, Int64Array slots, Int64Array starts, In
   const auto held = std::make_shared<std::deque<HeldBytes>>(hold_all(buffers));
   Selection selection;
   selection.memory_owner = held;
-  each_extent(slots, starts, sizes, [&](size_t slot, size_t start, size_t size) {
-    const Span buffer = held->at(slot).span();
-    if (start > buffer.size() || size > buffer.size() - start) {
-      throw nb::index_error("a record lies outside its buffer");
+  if (slots.size() != starts.size() || slots.size() != sizes.size()) {
+    throw nb::value_error("slots, starts and sizes differ in length");
+  }
+  const auto locate = [&] {
+    selection.extents.reserve(slots.size());
+    for (size_t row = 0; row < slots.size(); ++row) {
+      const Span buffer = held->at(static_cast<size_t>(slots(row))).span();
+      const auto start = static_cast<size_t>(starts(row)), size = static_cast<size_t>(sizes(row));
+      if (start > buffer.size() || size > buffer.size() - start) {
+        throw std::out_of_range("a record lies outside its buffer");
+      }
+      selection.extents.push_back({.memory = buffer.data(), .start = start, .size = size});
     }
-    selection.extents.push_back({.memory = buffer.data(), .start = start, .size = size});
-  });
+  };
+  slots.size() >= kRowsToRelease ? without_gil(locate) : locate();
   return selection;
 }
 
