@@ -1,10 +1,12 @@
 """`select`, `split`, `filter`, `concat` and torch's wrappers, against plain lists."""
 
+import io
 import itertools
 import json
 import os
 import pickle
 import random
+import threading
 import traceback
 from pathlib import Path
 
@@ -316,6 +318,26 @@ def test_a_filter_runs_in_other_processes_and_names_the_record_that_fails(record
     with pytest.raises(ZeroDivisionError) as caught:
         records.filter(lambda sample: 1 // (int(sample["id"]) - 52))
     assert "train-00001.tfrecord, record 2" in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_filter_shows_its_progress_on_a_terminal(records, monkeypatch):
+    drawn = threading.Event()
+
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+        def write(self, text):
+            if "Filtering" in text and f"/{COUNT}" in text:
+                drawn.set()
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stderr", Terminal())
+    monkeypatch.setattr("xla_data._progress._QUIET_SECONDS", 0)
+    kept = records.filter(
+        lambda batch: batch["id"] * 0 + drawn.wait(20), batched=True, num_workers=0
+    )
+    assert len(kept) == COUNT
 
 
 def noisy(sample, rng):

@@ -39,9 +39,9 @@ bool RandomCrop::render(Span file, Uniforms uniforms, size_t most_pixels, uint8_
   Box chosen = box({header.height, header.width}, uniforms);
   if (std::min(chosen.height / to.height, chosen.width / to.width) >= kStepToShrink) return false;
   const auto whole = [](double pixels) { return static_cast<size_t>(pixels); };
-  const auto part =
-      decode_jpeg_part(header, {whole(chosen.top), whole(chosen.left),
-                                whole(chosen.top + chosen.height), whole(chosen.left + chosen.width)});
+  const Area wanted{whole(chosen.top), whole(chosen.left), whole(chosen.top + chosen.height),
+                    whole(chosen.left + chosen.width)};
+  const auto part = decode_jpeg_part(header, wanted);
   if (!part) return false;
   const Area area = part->area;
   chosen.top -= area.top;
