@@ -36,7 +36,7 @@ from xla_data._order.layout import BlockLayout
 from xla_data._order.order import Indices, Order, OrderRequest
 from xla_data._order.released import CACHE_LANES
 from xla_data._storage.file_cache import FileCache
-from xla_data._storage.files import PathLike, is_local, normalize
+from xla_data._storage.files import PathLike, normalize
 from xla_data._storage.store import Storage
 from xla_data._timing import count, stage
 
@@ -77,9 +77,8 @@ class CachedDataset(Dataset):
             raise UsageError(f"cache must be a FileCache(path, limit) or None, not {cache!r}.")
         version = manifest.version_text(version)
         self._source = None if data_set is None else Source(data_set)
-        self._storage, url = Storage(storage_options), normalize(path)
-        layout = self._source.dataset._layout() if self._source and not is_local(url) else None
-        place = CachePath(url, self._storage, cache, layout)
+        self._storage = Storage(storage_options)
+        place = CachePath(normalize(path), self._storage, cache)
         if self._source is None:
             opened, self._watch = open_alone(place, version), SourceWatch()
         else:
@@ -274,8 +273,11 @@ class CachedDataset(Dataset):
         return [] if self._source is None else self._source.dataset._user_objects()
 
     def _layout(self) -> BlockLayout | None:
-        layout = self._store.layout()
-        return self._source.dataset._layout() if layout is None and self._source else layout
+        if (layout := self._store.layout()) is not None:
+            return layout
+        if self._source is None:
+            return self._manifest.source_layout(local=True)
+        return self._source.dataset._layout()
 
     def _order(self, request: OrderRequest) -> Order | None:
         """The same whether the cache is full or not, since a run may resume after it has filled."""
@@ -289,7 +291,7 @@ class CachedDataset(Dataset):
             order = self._source.dataset._order(request)
             if layout is None or (order and order.settings()["kind"] != blocks.KIND):
                 return order
-        return choose_order(request, layout, self._shard_counts)
+        return choose_order(request, self._layout(), self._shard_counts)
 
     def _shard_counts(self) -> Indices:
         return (

@@ -11,7 +11,6 @@ from xla_data._cache.remote import RemoteStore, shard_samples
 from xla_data._cache.store import Store
 from xla_data._cache.torch_xla_store import TorchXlaStore
 from xla_data._errors import StorageError
-from xla_data._order.layout import BlockLayout
 from xla_data._storage.file_cache import FileCache, default_cache
 from xla_data._storage.files import StoredFile, is_local, join
 from xla_data._storage.store import Storage
@@ -33,7 +32,6 @@ class CachePath:
     path: str
     storage: Storage
     file_cache: FileCache | None = None
-    source_layout: BlockLayout | None = None
 
     def manifests(self) -> dict[str, StoredFile]:
         return manifest.find_all(self.storage, self.path)
@@ -67,4 +65,4 @@ class CachePath:
         if is_local(folder):
             return LocalStore(folder, facts.length)
         cache = self.file_cache or default_cache()
-        return RemoteStore(self.storage, cache, folder, facts, self.source_layout)
+        return RemoteStore(self.storage, cache, folder, facts)

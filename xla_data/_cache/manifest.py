@@ -4,17 +4,22 @@ Each version of a source has a folder of its own, named by its key, so a change 
 deletes nothing.
 """
 
+import base64
 import contextlib
 import dataclasses
 import hashlib
 import json
 import secrets
+import zlib
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from xla_data._cache.codec.stack import Rules
 from xla_data._errors import CorruptRecordError, StorageError, UsageError
 from xla_data._native import _core
+from xla_data._order.layout import BlockLayout
 from xla_data._storage.files import StoredFile, basename, join
 from xla_data._storage.store import Storage
 
@@ -42,6 +47,8 @@ class Manifest:
     """Torch's, in the process that made the cache."""
     shard_samples: int | None = None
     """Of a cache made in a bucket: about how many samples fill a segment."""
+    blocks: str | None = None
+    """Of a remote source, from `pack_blocks`. The shuffle follows them, with or without it."""
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     """Tells this cache from one that is later made in its place."""
     key_version: int = 1
@@ -55,6 +62,21 @@ class Manifest:
 
     def folder_under(self, path: str) -> str:
         return join(path, _PREFIX + self.key)
+
+    def source_layout(self, *, local: bool) -> BlockLayout | None:
+        if self.blocks is None:
+            return None
+        words = np.frombuffer(zlib.decompress(base64.b64decode(self.blocks)), "<i8")
+        counts, sizes = words.reshape(2, -1).copy()
+        return BlockLayout(counts, sizes, local=local)
+
+
+def pack_blocks(layout: BlockLayout | None) -> str | None:
+    """None unless the blocks are remote, and each is a run of indices."""
+    if layout is None or layout.local or layout.stored is not None:
+        return None
+    words = np.concatenate([layout.counts, layout.sizes]).astype("<i8")
+    return base64.b64encode(zlib.compress(words.tobytes())).decode()
 
 
 def version_text(version: Any) -> str | None:

@@ -10,7 +10,7 @@ import torch
 from xla_data._cache import checks
 from xla_data._cache.adoption import adopt
 from xla_data._cache.folders import CachePath, Opened
-from xla_data._cache.manifest import KEY_VERSION, Manifest
+from xla_data._cache.manifest import KEY_VERSION, Manifest, pack_blocks
 from xla_data._cache.source import Source
 from xla_data._cache.torch_xla_store import TorchXlaStore
 from xla_data._errors import (
@@ -157,7 +157,8 @@ def _adopted(place: CachePath, source: Source, found: Survey, wanted: Manifest) 
 
 
 def _create(place: CachePath, source: Source, wanted: Manifest) -> Opened:
-    facts = replace(wanted, ragged=source.ragged(), content=source.dataset._content_digest())
+    content, blocks = source.dataset._content_digest(), pack_blocks(source.dataset._layout())
+    facts = replace(wanted, ragged=source.ragged(), content=content, blocks=blocks)
     return place.create(facts, lambda: checks.sample_bytes(source))
 
 

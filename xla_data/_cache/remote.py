@@ -47,18 +47,11 @@ def shard_samples(sample_bytes: int) -> int:
 class RemoteStore(Store):
     """A cache without `shard_samples` was filled on a disk and copied here. It is only read."""
 
-    def __init__(
-        self,
-        storage: Storage,
-        cache: FileCache,
-        folder: str,
-        manifest: Manifest,
-        source_layout: BlockLayout | None,
-    ) -> None:
-        self._arguments = storage, cache, folder, manifest, source_layout
+    def __init__(self, storage: Storage, cache: FileCache, folder: str, manifest: Manifest) -> None:
+        self._arguments = storage, cache, folder, manifest
         self._storage, self._cache, self._folder = storage, cache, folder
         self._length, self.shard_samples = manifest.length, manifest.shard_samples
-        self._source_layout = source_layout
+        self._source_layout = manifest.source_layout(local=False)
         self._spool = Spool(os.path.join(cache_root(), "filling", manifest.id), manifest.length)
         self._catalog = Catalog(manifest.length)
         self._orphans: list[str] = []
@@ -172,9 +165,8 @@ class RemoteStore(Store):
                 return None
             catalog = self._catalog
             return self._records(catalog, catalog.firsts[-1] - 1)._layout().select(catalog.rows)
-        source = self._source_layout
-        if source is not None and not source.local and source.stored is None:
-            return source  # Then the source's files are downloaded once too.
+        if self._source_layout is not None:
+            return self._source_layout  # Then the source's files are downloaded once too.
         sample_bytes = SHARD_BYTES // self.shard_samples
         each = max(block_bytes(self._length * sample_bytes) // sample_bytes, 1)
         counts = _counts(self._length, each)

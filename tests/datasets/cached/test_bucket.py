@@ -270,6 +270,19 @@ def test_a_source_in_a_bucket_keeps_its_own_locality_while_the_cache_fills(serve
     assert raw_bytes() - before <= 1.25 * 6 * path.stat().st_size
     assert [int(sample["y"]) for sample in everything(host(None))] == list(range(6 * SHARD))
 
+    on_disk = xd.CachedDataset(on_a_host(3), tmp_path / "disk")
+    for cached, alone in (
+        (hosts[0], lambda: host(None)),
+        (on_disk, lambda: xd.CachedDataset(None, tmp_path / "disk")),
+    ):
+        with contextlib.closing(xd.DataLoader(cached, 8, shuffle=True, seed=3)) as first:
+            next(batches := iter(first))
+            state = first.state_dict()
+            rest = [batch["y"].tolist() for batch in batches]
+        with contextlib.closing(xd.DataLoader(alone(), 8, shuffle=True, seed=3)) as second:
+            second.load_state_dict(state)
+            assert [batch["y"].tolist() for batch in second] == rest
+
 
 def test_hosts_that_start_a_cache_together_follow_the_first_manifest(server, host):
     rivals = []
