@@ -8,9 +8,7 @@ import multiprocessing
 import os
 import socket
 import sys
-import traceback
 import warnings
-from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -30,15 +28,12 @@ def run(rank, port, folder):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in place.items()})
-    dist.init_process_group("gloo", timeout=timedelta(seconds=40))
+    dist.init_process_group("gloo")
     for module in MODULES:
         for name, case in module.cases(folder):
             if os.environ.get("CASES", "") in name:
-                try:
-                    result = case()
-                except Exception:
-                    result = {"error": traceback.format_exc()}
-                    print(name, result["error"], file=sys.stderr)
+                print(name, file=sys.stderr, flush=True)  # To show which one failed.
+                result = case()
                 # Pipes keep only short writes whole, so the first rank reports for both.
                 both = [None, None]
                 dist.all_gather_object(both, result)

@@ -16,6 +16,7 @@ from xla_data._devices.backend import find_share, parse_device
 from xla_data._errors import UsageError
 from xla_data._loader.choose_source import our_dataset
 from xla_data._loader.loader import DataLoader
+from xla_data._loader.replicas import per_replica
 from xla_data._ops.streams.groups import FileStream, MappedStream
 from xla_data._order.plan import LastBatch
 from xla_data._order.share import Share
@@ -26,6 +27,12 @@ from xla_data._torch_compat.samplers import Samplers
 
 Loader = DataLoader[Any]
 TorchLoader = torch.utils.data.DataLoader[Any]
+
+
+@per_replica
+def for_this_replica(loader: Loader) -> Loader:
+    """Itself, unless replicas that are threads share it."""
+    return loader
 
 
 def keeps_order(loader: Loader) -> bool:

@@ -33,9 +33,10 @@ def prepare(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     bound = inspect.signature(stock).bind(*args, **kwargs)
     bound.apply_defaults()
     options = bound.arguments
-    loader = original = options.pop("dataloader")
-    if isinstance(loader, StandIn):
-        return loader
+    original = options.pop("dataloader")
+    if isinstance(original, StandIn):
+        return original
+    loader = frameworks.for_this_replica(original)
     stateful = options.get("use_stateful_dataloader", False)
     rebuild = functools.partial(_rebuild, stock, options)
     # What Accelerate makes of an empty loader tells which ranks get the same samples.

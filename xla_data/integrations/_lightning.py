@@ -134,6 +134,7 @@ def process(stock: Stock, trainer: Any, trainer_fn: Any, stage: Any, dataloader:
         if shards and trainer.world_size > 1:
             require_sharded(loader)
     else:
+        loader = frameworks.for_this_replica(loader)
         if trainer.strategy.root_device.type == "xla":
             loader = frameworks.with_device(loader, trainer.strategy.root_device)
         share, predicts = _share(trainer.strategy, loader, shards), stage == "predict"

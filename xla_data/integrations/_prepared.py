@@ -172,7 +172,9 @@ class DispatchedLoader(PreparedLoader):
 
     def load_state_dict(self, state: Any) -> None:
         first = state[0] if isinstance(state, list | tuple) else state
-        super().load_state_dict(first)
+        # The other ranks read nothing, and need only the epoch and the step.
+        reads = self._stock.state.process_index == 0
+        super().load_state_dict(first if reads else {**first, "workers": {}})
         self._filler = from_json(first.get("filler"))
 
     def _can_count(self) -> bool:

@@ -73,7 +73,7 @@ class StandIn:
 def innermost(loader: Any) -> Any:
     while isinstance(loader, StandIn | MpDeviceLoader):
         loader = loader._loader
-    return loader
+    return frameworks.for_this_replica(loader) if isinstance(loader, DataLoader) else loader
 
 
 def require_sharded(loader: Any) -> None:
