@@ -24,7 +24,8 @@ def of_module(module):
         if name in inner:
             yield f"{name}: module"
         elif inspect.isclass(value) and issubclass(value, Exception):
-            yield f"{name}: subclass of {value.__base__.__name__}"
+            base = UserWarning if issubclass(value, UserWarning) else Exception
+            yield f"{name}: subclass of {base.__name__}"
         else:
             yield name + (_signature(value) if callable(value) else "")
 

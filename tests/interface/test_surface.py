@@ -1,4 +1,4 @@
-"""The public interface is kept for good: released.txt may gain lines, and loses none."""
+"""The public interface, as released.txt pins it. A name that the manual shows never leaves it."""
 
 import importlib
 import json
@@ -53,6 +53,8 @@ def test_objects_show_the_released_attributes(folder, tmp_path):
             "Float": xd.Float(),
             "Int64": xd.Int64(),
             "Sequence": xd.Sequence(xd.Int64()),
+            "Ragged": xd.Ragged(xd.Int64()),
+            "stream()": records.stream(),
             "TFRecordDataset": records,
             "TFRecordDataset.map()": records.map(dict),
             "from_tfds()": xd.from_tfds(Path(__file__).parents[1] / "frozen/tfds/toy", "test[:3]"),
