@@ -154,26 +154,19 @@ def main():
     steps = parser.parse_args().steps
     step = SortStep()
     kinds = ("XLA, xd.DataLoader", "XLA, stock pair", "simulated")
+    header = ["Device", "Load/step", "Step ms", "Truth", "Reported", "Points off"]
+    header += ["Target: at most 5", "Model", "next()"]
+    rows = {kind: [idle_row(kind, ratio, step, steps) for ratio in RATIOS] for kind in kinds}
     print_table(
-        "Device idle time",
-        [
-            "Device",
-            "Load/step",
-            "Step ms",
-            "Truth",
-            "Reported",
-            "Points off",
-            "At most 5",
-            "Model",
-            "next()",
-        ],
-        [idle_row(kind, ratio, step, steps) for kind in kinds for ratio in RATIOS],
+        "Device idle time", header, [row for each in rows.values() for row in each], page=False
     )
+    worst = [[kind, max((row[5] for row in each), key=float)] for kind, each in rows.items()]
+    print_table("Over loads of 0 to 4 steps", ["Device", "Largest error, percentage points"], worst)
     keeping, sending = zip(*(stats_seconds() for _ in range(300)), strict=True)
     shares = [min(keeping) / 1e-3, (min(keeping) + statistics.median(sending)) / 1e-3]
     print_table(
         "Cost of the loader's statistics",
-        ["Workers", "Microseconds a batch", "Of a 1 ms batch", "Under 1%"],
+        ["Workers", "Microseconds a batch", "Of a 1 ms batch", "Target: under 1%"],
         [
             [workers, f"{1e3 * share:.1f}", f"{share:.2%}", verdict(share, at_most=0.01)]
             for workers, share in zip(("threads", "processes"), shares, strict=True)

@@ -139,7 +139,7 @@ def latency(load=0.05):
             worst = max(min(later), 0 if workers else first)
             met = "" if make is stock else verdict(worst, at_most=1.25)
             rows.append([name, label, f"{first:.2f}", f"{min(later):.2f}", met])
-    header = ["Loader", "Workers", "First batch", "Epoch boundary", "About one"]
+    header = ["Loader", "Workers", "First batch", "Epoch boundary", "Target: about one"]
     print_table(f"Waits, in load times of {load * 1000:.0f} ms", header, rows)
 
 
@@ -169,8 +169,13 @@ def overlap(seconds):
         shares = [best[name] / best["alone"] for name in LOADERS]
         met = "reported" if step is real else verdict(min(shares[1:]), at_least=0.97)
         rows.append([label, loading, f"{best['alone']:.1f}", *(f"{s:.1%}" for s in shares), met])
-    header = ["Step", "Loading", "Device-only steps/s", *LOADERS, "97%"]
-    print_table(f"Share of the device-only step rate, loading {LOAD_SHARE} of a step", header, rows)
+    header = ["Step", "Loading", "Device-only steps/s", *LOADERS, "Target: 97%"]
+    print_table(
+        f"Share of the device-only step rate, loading {LOAD_SHARE} of a step",
+        header,
+        rows,
+        page=False,
+    )
 
 
 def throughput(samples):
@@ -197,7 +202,9 @@ def throughput(samples):
             met = f"{target}x {verdict(ratio, at_least=target)}"
             rows.append([label, workers, f"{theirs:,.0f}", f"{ours:,.0f}", f"{ratio:.2f}", met])
     header = ["Dataset", "Workers", "Stock pair", "xd.DataLoader", "Ratio", "Target"]
-    print_table("Samples/s to the device", header, rows)
+    print_table("Samples/s to the device", header, rows, page=False)
+    best = [[label, *rest] for label, workers, *rest in rows if workers == "best"]
+    print_table("At the better of 0 and 2 workers, in samples/s", [header[0], *header[2:]], best)
 
 
 def count_samples(loader, batch_size):

@@ -14,7 +14,6 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from benchmarks.harness import REPOSITORY, print_table, verdict, warm
 from benchmarks.libraries import peers_python, running
@@ -150,8 +149,7 @@ def print_goals(results: dict[str, dict[str, Reader]]) -> None:
                 rounded(ours.rate),
                 goal.against or f"the best peer, {peer.name.partition(',')[0]}",
                 rounded(peer.rate),
-                f"**{times(ratio)}** ({times(min(ratios))} to {times(max(ratios))})"
-                + ", SLOWER" * (ratio < 1),
+                f"**{times(ratio)}** ({times(min(ratios))} to {times(max(ratios))})",
                 f"{goal.must}x, {verdict(ratio, at_least=goal.must)}" if goal.must else "",
                 f"{goal.push}x, {'met' if ratio >= goal.push else 'short'}" if goal.push else "",
             ]
@@ -210,7 +208,6 @@ def main(arguments: list[str] | None = None) -> None:
     print_goals(results)
     if options.chart:
         draw(results, options.chart)
-        print(f"\n![Every reader's rate on each workload]({Path(options.chart).name})")
     print_readers(results)
     named = ", ".join(f"{name} {version}" for name, version in versions.items()) or "no peer"
     print(f"\nMedians of {options.rounds} interleaved rounds, with {named}.")
