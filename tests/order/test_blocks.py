@@ -134,7 +134,7 @@ def test_hosts_together_read_each_block_about_once(name):
     assert len(seen) >= (0.9 if "split" in name else 1) * BLOCK * (1024 + 256 * both) - 1
 
 
-@pytest.mark.parametrize("small", [1, 40])
+@pytest.mark.parametrize("small", [1, 5, 40])
 def test_a_remote_mixture_keeps_its_weights_and_resumes_under_new_ones(small):
     def mixed(weights):
         return xd.mix([Remote(256), Remote(small, first=10**6)], weights)
@@ -147,6 +147,8 @@ def test_a_remote_mixture_keeps_its_weights_and_resumes_under_new_ones(small):
     assert all(sum(n >= 10**6 for n in rows) == 64 for rows in epoch[:-1])
     visits = Counter(n for rows in epoch for n in rows)
     assert len(visits) == BLOCK * (256 + small)
+    repeats = [count for n, count in visits.items() if n >= 10**6]
+    assert max(repeats) - min(repeats) <= max(3, min(repeats) // 10)
     assert sum(count - 1 for n, count in visits.items() if n < 10**6) < 64
 
     (loader,) = ranks_of(mixed([3, 1]), 1, shuffle=True)

@@ -91,6 +91,9 @@ class MixOrder:
     def take(self, epoch: int, positions: Indices) -> Indices:
         indices = np.full(len(positions), HOLE, np.int64)
         for draws in self._timeline.draws(epoch, positions):
+            if len(self._shares[draws.source]) < self.lanes.count:
+                numbers = draws.numbers * self.lanes.count + draws.lanes
+                draws = draws._replace(numbers=numbers, lanes=np.zeros_like(numbers))
             for rows, number, places in self._passes(draws):
                 indices[draws.rows[rows]] = self._indices(draws, draws.lanes[rows], number, places)
         return indices
@@ -111,10 +114,16 @@ class MixOrder:
         return known
 
     def _lane_shares(self, source: int) -> Indices:
-        """How many of a source's samples each lane reads in a pass: as many more as it draws."""
-        draws = self._timeline.per_epoch[source]
+        """How many of a source's samples each lane reads in a pass: in proportion to its draws.
+
+        A small source that is often repeated has one share for all, since lanes with one sample
+        and with two would repeat theirs unequally often.
+        """
+        draws, size = self._timeline.per_epoch[source], self._mixture.sizes[source]
+        if size < 8 * len(draws) and (draws.min() * len(draws) >= 3 * size or not draws.any()):
+            return np.array([size])
         edges = edges_of(draws if draws.any() else draws + 1).tolist()
-        return np.diff([edge * self._mixture.sizes[source] // edges[-1] for edge in edges])
+        return np.diff([edge * size // edges[-1] for edge in edges])
 
     def _order_source(
         self,
@@ -125,7 +134,8 @@ class MixOrder:
     ) -> dict[str, Any] | None:
         request = replace(self._request, seed=derive_seed(self._request.seed, number), saved=saved)
         shares = self._shares[number]
-        if layout is not None and blocks.uses_blocks(request, layout) and shares.all():
+        by_lane = len(shares) == self.lanes.count and shares.all()
+        if layout is not None and blocks.uses_blocks(request, layout) and by_lane:
             settings = blocks.block_settings(layout, request, len(shares))
             self._orders[number] = Tracks(layout, shares, settings["window"], request.seed)
             return settings

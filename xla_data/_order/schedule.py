@@ -86,7 +86,7 @@ def _start(key: Any) -> int:
             f"The keys of a schedule count the samples drawn, as in {{0: [7, 3], 1000: [4, 6]}}, "
             f"and {key!r:.40} is no such count."
         )
-    return math.floor(key)
+    return round(float(key))
 
 
 def _by_name(weights: Any, names: Sequence[int | str]) -> dict[int | str, float]:

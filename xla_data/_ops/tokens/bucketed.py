@@ -68,7 +68,7 @@ def bucket(
 
 class BucketedDataset(Dataset):
     def __init__(self, documents: MeasuredDocuments, widths: list[int]) -> None:
-        self._documents, self._source, self._widths = documents, documents.source, np.array(widths)
+        self._measured, self._source, self._widths = documents, documents.source, np.array(widths)
         self._eos = int(documents.spec.eos is not None)
         buckets = np.searchsorted(self._widths[:-1] - self._eos, documents.lengths)
         self._buckets = buckets.astype(np.min_scalar_type(len(widths)))
@@ -102,13 +102,13 @@ class BucketedDataset(Dataset):
 
     def _padded(self, indices: Indices, rng_key: RngKey) -> list[Any]:
         """Under another's sampler a batch mixes buckets, and takes the largest among them."""
-        spec, width = self._documents.spec, self._widths[self._buckets[indices].max(initial=0)]
+        spec, width = self._measured.spec, self._widths[self._buckets[indices].max(initial=0)]
         samples = self._source._samples(indices, rng_key)
         with stage("collate"):
-            columns = self._documents.columns(samples, indices)
+            columns = self._measured.columns(samples, indices)
             masks = [np.ones(len(tokens), np.int32) for tokens in columns[spec.key]]
             if spec.layout is None:
-                masks = spec.per_token(samples, MASK, self._documents.namer(indices), masks, masks)
+                masks = spec.per_token(samples, MASK, self._measured.namer(indices), masks, masks)
             sizes = np.minimum(spec.lengths(columns) + self._eos, width)
             numbers = np.arange(len(indices))
             pieces = Pieces(numbers, numbers, np.zeros_like(numbers), sizes)
@@ -124,7 +124,7 @@ class BucketedDataset(Dataset):
         return {"kind": "bucket", "layout": self._digest, "source": self._source._identity()}
 
     def _fingerprint(self) -> str:
-        settings = self._widths, *self._documents.spec.settings()
+        settings = self._widths, *self._measured.spec.settings()
         return fingerprint("bucket", self._source._fingerprint(), settings)
 
     def _order(self, request: OrderRequest) -> Order | None:

@@ -111,7 +111,8 @@ class TokenSpec:
         edges = edges_of(pieces.sizes + gaps)
         available = self.lengths(columns)[pieces.documents] - pieces.starts
         ended = np.flatnonzero(pieces.sizes > available)
-        sizes, rows = np.minimum(pieces.sizes, available), {}
+        sizes = np.minimum(pieces.sizes, available)
+        rows: Rows = {}
         for key, arrays in columns.items():
             pad_value = self.pad_values.get(key, 0)
             dtypes = set(map(_DTYPE, filter(len, arrays)))

@@ -20,7 +20,7 @@ from xla_data._ops.dataset import Dataset
 from xla_data._ops.error_context import name_sample
 from xla_data._ops.foreign import ForeignDataset
 from xla_data._ops.rng import NO_EPOCH
-from xla_data._ops.tokens.documents import Columns, Name, TokenSpec
+from xla_data._ops.tokens.documents import Columns, Documents, Name, TokenSpec
 from xla_data._order.order import Indices
 from xla_data._order.packing import Lengths
 from xla_data._progress import progress
@@ -46,11 +46,11 @@ class MeasuredDocuments:
     def namer(self, indices: Indices) -> Name:
         return partial(_name, self.source, indices)
 
-    def columns(self, samples: list[Any], indices: Indices) -> Columns:
+    def columns(self, documents: Documents, indices: Indices) -> Columns:
         """A document of another length would lose tokens or leave a gap in its row."""
-        columns = self.spec.read(samples, self.namer(indices))
+        columns = self.spec.read(documents, self.namer(indices))
         found = self.spec.lengths(columns)
-        for at in np.flatnonzero(found != self.lengths[indices]):
+        for at in np.flatnonzero(found != self.lengths[indices]).tolist():
             remedy = f"delete {self.url}" if self.url else "build the dataset again"
             raise SchemaError(
                 f"{_name(self.source, indices, at)} has {found[at]} tokens, but had "
@@ -121,8 +121,8 @@ def _scan(source: Dataset, spec: TokenSpec) -> Lengths:
         while (indices := batch(number)) is not None:
             if lookahead:
                 lookahead.reached(number, -(-count // _BATCH))
-            samples = source._samples(indices, NO_EPOCH)
-            lengths[indices] = spec.lengths(spec.read(samples, partial(_name, source, indices)))
+            documents = source._documents(indices, NO_EPOCH)
+            lengths[indices] = spec.lengths(spec.read(documents, partial(_name, source, indices)))
             advance(len(indices))
             number += 1
     return lengths

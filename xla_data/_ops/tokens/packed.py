@@ -70,7 +70,7 @@ def pack(
 
 class PackedDataset(Dataset):
     def __init__(self, documents: MeasuredDocuments, packer: Packer) -> None:
-        self._documents, self._packer, self._source = documents, packer, documents.source
+        self._measured, self._packer, self._source = documents, packer, documents.source
         self._table = packer.row_table(documents.lengths, self._source._shard_counts())
         self._length = int(self._table.group_rows.sum())
         checksum = zlib.crc32((documents.lengths + np.uint32(packer.spec.eos is not None)).data)
@@ -101,9 +101,9 @@ class PackedDataset(Dataset):
     def _rows(self, indices: Indices, rng_key: RngKey) -> Rows:
         pieces = self._table.pieces(indices)
         wanted, places = np.unique(pieces.documents, return_inverse=True)
-        samples = self._source._samples(wanted, rng_key)
+        documents = self._source._documents(wanted, rng_key)
         with stage("collate"):
-            columns = self._documents.columns(samples, wanted)
+            columns = self._measured.columns(documents, wanted)
             return self._packer.fill(columns, pieces._replace(documents=places))
 
     def _origin(self, index: int) -> str | None:

@@ -66,6 +66,6 @@ def count_xla_as_tracing() -> None:
         known = masking.is_tracing
 
         def is_tracing(tensor: Any = None) -> bool:
-            return known(tensor) or (isinstance(tensor, torch.Tensor) and tensor.is_xla)
+            return known(tensor) or getattr(tensor, "is_xla", False)
 
         masking.is_tracing = is_tracing
