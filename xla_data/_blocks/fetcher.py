@@ -214,8 +214,8 @@ class Fetcher:
         if self._warned:
             return
         self._warned = True
-        needed = 1.25 * (self.table.copied_bytes if self.is_wasteful else self.window_bytes)
-        needed += 8 * batch_bytes
+        in_use = self._total_bytes if self.is_wasteful else self.window_bytes + 8 * batch_bytes
+        needed = 1.25 * min(in_use, self._total_bytes)
         cause = self._refusal or f"The cache at {self.cache._path} is too small."
         warnings.warn(
             f"{cause} Until then, what does not fit is read without the cache: the batches are the "
