@@ -104,11 +104,3 @@ def borrowed() -> Iterator[set[str]]:
         used = used_since(states)
         restore(used)
         names.update(used)
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seeds the global generators for the block, and then puts them back."""
-    with borrowed():
-        reseed(seed)
-        yield

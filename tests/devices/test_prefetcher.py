@@ -159,10 +159,9 @@ def test_the_cpu_does_not_warn_of_shapes():
 
 
 @pytest.mark.parametrize("ahead", [True, False])
-def test_has_next_takes_nothing_and_keeps_an_error_for_its_turn(ahead):
+def test_an_error_comes_in_its_turn_with_or_without_a_thread(ahead):
     batches = Prefetcher(map(divmod, [6, 6, 6], [3, 0, 4]), open_backend("cpu"), ahead=ahead)
-    assert (batches.has_next(), batches.has_next(), next(batches)) == (True, True, (2, 0))
-    assert batches.has_next()
+    assert next(batches) == (2, 0)
     with pytest.raises(ZeroDivisionError):
         next(batches)
-    assert (next(batches), batches.has_next(), list(batches)) == ((1, 2), False, [])
+    assert list(batches) == [(1, 2)]

@@ -182,6 +182,10 @@ def test_a_stall_warns_with_the_stages_name_and_the_pass_goes_on(options, gate, 
         assert "num_workers" not in options or stalling.wait(60)
         assert list(batches) == [[0]]
     assert "stalled in the stage 'collate'" in messages[0]
+    forked = "executor" not in options and "num_workers" in options
+    assert ("executor='thread'" in messages[0]) == (
+        forked and multiprocessing.get_start_method() == "fork"
+    )
 
 
 @pytest.mark.parametrize("options", EVERYWHERE)

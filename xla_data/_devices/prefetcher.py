@@ -190,17 +190,9 @@ class Prefetcher(Generic[Tag]):
         try:
             return self._next_batch(end_steps)
         except KeyboardInterrupt:
-            self._abort()
+            self._interrupted = True
+            self._feed.stop(_ABORT_JOIN_SECONDS)
             raise
-
-    def has_next(self) -> bool:
-        """Waits until a batch or an error is ready, or the source has ended. It ends no step."""
-        try:
-            self._fill(monotonic())
-        except KeyboardInterrupt:
-            self._abort()
-            raise
-        return self._feed.has_result
 
     @property
     def waiting(self) -> int:
@@ -220,7 +212,10 @@ class Prefetcher(Generic[Tag]):
         if end_steps and self._batches_in_step >= self._batches_per_execution:
             self._end_step()
         asked = monotonic()
-        self._fill(asked)
+        if not self._ahead:
+            feed.read_here()
+        elif not feed.ready:
+            self._wait(asked)
         self.last_wait = monotonic() - asked
         item = feed.take()
         if item is None:
@@ -236,16 +231,6 @@ class Prefetcher(Generic[Tag]):
         self._batches_in_step += 1
         self.last_upload = item.span
         return item.batch, item.tag
-
-    def _fill(self, asked: float) -> None:
-        if not self._ahead:
-            self._feed.read_here()
-        elif not self._feed.ready:
-            self._wait(asked)
-
-    def _abort(self) -> None:
-        self._interrupted = True
-        self._feed.stop(_ABORT_JOIN_SECONDS)
 
     def _end_step(self) -> None:
         self._batches_in_step = 0

@@ -18,8 +18,8 @@ import torch
 
 from xla_data._ops.contract import BaseDataset
 
-# Hashing more than this takes longer than starting new workers does.
-_MAX_BYTES = 16 << 20
+# Looking at more than this takes longer than starting new workers does.
+_MAX_BYTES, _MAX_OBJECTS = 16 << 20, 5000
 
 
 def digest_of(objects: list[Any]) -> bytes | None:
@@ -51,8 +51,13 @@ class _Sink:
 class _Walker(pickle.Pickler):
     """Its output is never loaded, so `tuple` stands for every constructor."""
 
+    _objects = 0
+
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
+        self._objects += 1
+        if self._objects > _MAX_OBJECTS:
+            raise OverflowError
         if obj is tuple:
             return NotImplemented
         if isinstance(obj, np.ndarray | torch.Tensor) and obj.nbytes > _MAX_BYTES:

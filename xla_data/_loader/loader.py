@@ -13,14 +13,13 @@ from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, Seque
 
 from xla_data import _randomness
 from xla_data._arguments import whole_number
-from xla_data._devices.backend import Device, find_rank, open_backend, replicas_are_threads
+from xla_data._devices.backend import Device, open_backend, replicas_are_threads
 from xla_data._devices.gather import gather
 from xla_data._devices.protocol import Backend
 from xla_data._errors import UsageError, XlaDataError
-from xla_data._loader.batch_worker import BatchWorker
-from xla_data._loader.changes import digest_of
 from xla_data._loader.choose_source import arrangement, choose_source, our_dataset, source_inputs
-from xla_data._loader.iterator import Batches, CountedBatches, EpochContext, EpochIterator
+from xla_data._loader.iterator import Batches, CountedBatches
+from xla_data._loader.open_epoch import open_epoch
 from xla_data._loader.position import Position
 from xla_data._loader.replicas import per_replica
 from xla_data._loader.stats import Stats
@@ -30,7 +29,7 @@ from xla_data._ops.dataset import Dataset
 from xla_data._ops.streams.base import Stream
 from xla_data._order.share import Share
 from xla_data._sources.batching import Batching, check_arguments, find_batching
-from xla_data._sources.protocol import Reader, Source, Start, WorkerLayout
+from xla_data._sources.protocol import Reader, Source, Start
 from xla_data._sources.state import State, require_same, require_same_content
 from xla_data._torch_compat import worker_state
 from xla_data._torch_compat.epoch_sampler import EpochSampler
@@ -296,70 +295,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             iterator.close()
         self._position.begin_pass()
         if self._position.steps is not None:
-            iterator = CountedBatches(self._open_epoch, self._position, self._backend_in_use)
+            iterator = CountedBatches(
+                functools.partial(open_epoch, self), self._position, self._backend_in_use
+            )
         elif iterator is None:
-            iterator = Batches(self._open_epoch())
+            iterator = Batches(open_epoch(self))
         else:
-            iterator._hold(self._open_epoch())
+            iterator._hold(open_epoch(self))
         self._iterators.add(iterator)
         return iterator
-
-    def _open_epoch(self) -> EpochIterator:
-        position, idle, backend = self._position, self._idle, self._backend_in_use
-        source, start = position.source, position.start
-        if position.steps is not None and not start.step:
-            source.set_epoch(start.epoch)  # The loop cannot, since it sees no epochs.
-        if source is not self._epoch_sampler.source:
-            self._epoch_sampler.count_from(start.epoch)
-        vars(self).pop("_content", None)
-        reader = source.reader(self.collate_fn)
-        settings, parts = self._choose_workers(reader), self._stateful_parts()
-        inline = settings.kind == "inline" and not self.timeout
-        layout = WorkerLayout(
-            self.num_workers,
-            settings.copies,
-            idle.base_seed if self._persists_as_torch else None,
-            remote=settings.kind == "ray",
-            inline_reader=reader if inline else None,
-        )
-        reader.may_seed = inline
-        epoch = source.open(start, layout)
-        if self._persists_as_torch:
-            idle.base_seed = epoch.base_seed
-        reporter = worker_state.begin_epoch(
-            parts,
-            idle.states,
-            epoch,
-            processes=0 if settings.kind in ("inline", "thread") else settings.copies,
-            reads_ahead=not inline or backend is not None,
-            persistent=self.persistent_workers,
-            carries_generators=not (reader.stateless or reader.has_position),
-        )
-        functions = [self.collate_fn, self.worker_init_fn]
-        digest = None
-        if self._ours is not None and settings.kind != "inline" and not (parts or source.endless):
-            digest = digest_of([*self._ours._user_objects(), *functions])
-        persistent = self.persistent_workers and settings.kind in ("process", "ray")
-        context = EpochContext(
-            position,
-            self._stats,
-            idle,
-            settings,
-            keep_workers="always" if persistent else "never" if digest is None else "finished",
-            reuse_key=[settings, source, *functions, digest],
-            reads_next_epoch=digest is not None,
-            backend=backend,
-            batches_per_execution=self._given["batches_per_execution"],
-            timeout=self.timeout,
-            pin_memory=self.pin_memory,
-            sampler_lead=self.num_workers * (self.prefetch_factor or 0),
-            reported_length=self._IterableDataset_len_called,
-            empty_error=functools.partial(source.empty_error, position.steps is not None),
-        )
-        has_peers = self._batching.world_size > 1 or find_rank()[1] > 1
-        reading = position.begin_epoch(epoch, has_peers=has_peers)
-        job = BatchWorker(reader, epoch.base_seed, self.worker_init_fn, reporter)
-        return EpochIterator(context, reading, job)
 
     def _choose_workers(self, reader: Reader) -> WorkerSettings:
         return choose_workers(self, reader, stateful=bool(self._stateful_parts()))
@@ -388,7 +332,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             self._use_batching(find_batching(self._given, starting=starting, outer=outer))
         inputs = [self._batching, *source_inputs(self)]
         if self._inputs and not starting:
-            inputs.append(self._inputs[-1])
+            inputs.append(self._inputs[-1])  # Reading a `Subset`'s indices is too slow for here.
         else:
             inputs.append(None if self._ours is None else arrangement(self.dataset))
         if inputs != self._inputs:

@@ -36,7 +36,6 @@ class Pipeline:
         self._epoch = epoch
         self._timeout = timeout
         self._pending: deque[tuple[Task, PendingResult]] = deque()
-        self._peeked: Outcome | None = None
         self._ended = False
         self._failure: Exception | None = None
         self._stopped = False
@@ -65,31 +64,20 @@ class Pipeline:
     def __iter__(self) -> "Pipeline":
         return self
 
-    def has_next(self) -> bool:
-        """Waits for the next batch or its error, and keeps it for `next`."""
-        if self._peeked is None:
-            self._waiting_since = monotonic()
-            try:
-                self._peeked = self._next_outcome()
-            except StopIteration:
-                return False
-            except BaseException:
-                self.broken = True
-                raise
-            finally:
-                self._waiting_since = None
-        return True
-
     def has_ready(self) -> bool:
         """Whether a worker thread has the next batch done, so that `next` would give it at once."""
         outcome = getattr(self._pending[0][1], "outcome", None) if self._pending else None
         return outcome is not None and outcome.error is None and not outcome.exhausted
 
     def __next__(self) -> tuple[Any, Outcome]:
-        outcome = self._peeked if self.has_next() else None
-        if outcome is None:
-            raise StopIteration
-        self._peeked = None
+        self._waiting_since = monotonic()
+        try:
+            outcome = self._next_outcome()
+        except BaseException as error:
+            self.broken |= not isinstance(error, StopIteration)
+            raise
+        finally:
+            self._waiting_since = None
         if outcome.error is not None:
             try:
                 raise outcome.error
@@ -119,7 +107,7 @@ class Pipeline:
 
     def drop(self) -> None:
         """Frees the batches that were loaded and will not be asked for."""
-        self._pending, self._peeked, self._failure = deque(), None, None
+        self._pending, self._failure = deque(), None
         self._begun, self._following = {}, None
 
     def _next_outcome(self) -> Outcome:
