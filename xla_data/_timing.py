@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Literal, NamedTuple
 
 Stage = Literal["read", "transform", "collate", "upload"]
+"""Collating includes the reverse: building single samples from data that is read in columns."""
 
 RawSpan = tuple[Stage, float, float]
 """A `Span` without its field names, which is several times cheaper to make and to pickle."""

@@ -125,7 +125,9 @@ class CachedDataset(Dataset):
     def _samples(self, indices: Indices, rng_key: RngKey) -> list[Any]:
         self._watch.check()
         with stage("read"):
-            return list(map(decode, self._payloads(indices, self._store.read_each(indices))))
+            payloads = self._payloads(indices, self._store.read_each(indices))
+        with stage("collate"):
+            return list(map(decode, payloads))
 
     def _batch(self, indices: Indices, rng_key: RngKey) -> Any:
         gathered = self._gathered([indices])

@@ -119,7 +119,9 @@ class Reader(ABC):
 
     def _collate(self, samples: Sequence[Any]) -> Any:
         with stage("collate"):
-            return self.collate_fn(samples if self.batched else samples[0])
+            batch = self.collate_fn(samples if self.batched else samples[0])
+            del samples  # So that the time to free them counts as collating too.
+            return batch
 
     def _seed_worker(self, task: Task, rank: int) -> None:
         """For transforms that ignore their `rng`, as torchvision's do."""

@@ -1,6 +1,7 @@
 """Turns the values of a table's column into a column of a batch, as it is or by a feature spec."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from xla_data._blocks.format import RowError
 from xla_data._errors import SchemaError, UsageError, nearest_name
 from xla_data._formats.tfrecord.features import Bytes, Feature, Float, Int64, Ragged
 from xla_data._ops.ragged import RaggedRows, joined_rows, one_row
+from xla_data._timing import stage
 
 Spec = Feature | Ragged | None
 Columns = Sequence[str] | Mapping[str, Spec] | None
@@ -79,8 +81,12 @@ class Column:
 
     def from_lists(self, flat: np.ndarray, lengths: np.ndarray) -> Any:
         """For rows that lie end to end in `flat`, whose memory the result may share."""
-        if self.spec is None and (lengths == lengths[0]).all():
+        spec = self.spec
+        if spec is None and (lengths == lengths[0]).all():
             return torch.from_numpy(flat.reshape(len(lengths), lengths[0]))
+        if isinstance(spec, Int64 | Float) and not spec._inner and (lengths == spec.pad_to).all():
+            with suppress(RowError):  # Row by row, the error names the right one.
+                return self._cast(flat, spec).reshape(len(lengths), -1)
         return self.from_rows(np.split(flat, lengths[:-1].cumsum()))
 
     def from_rows(self, rows: list[Any]) -> Any:
@@ -201,7 +207,8 @@ def _flattened(value: Any) -> list[Any]:
 
 def samples_of(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
     columns = map(_rows_of, batch.values())
-    return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
+    with stage("collate"):
+        return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _rows_of(column: Any) -> list[Any]:

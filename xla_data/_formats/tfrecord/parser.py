@@ -11,6 +11,7 @@ from xla_data._errors import UsageError, nearest_name
 from xla_data._formats.tfrecord.columns import Column, from_dlpack
 from xla_data._formats.tfrecord.features import Features
 from xla_data._native import _core
+from xla_data._timing import stage
 
 FEATURE_LISTS = "feature_lists"
 """Where a sample without features holds a SequenceExample's lists."""
@@ -74,11 +75,14 @@ class Parser:
 
     def samples(self, selection: _core.Selection) -> list[dict[str, Any]]:
         if self.features is None:
-            return [_sample(row, *maps) for row, maps in enumerate(_core.decode(selection))]
+            decoded = _core.decode(selection)
+            with stage("collate"):
+                return [_sample(row, *maps) for row, maps in enumerate(decoded)]
         self.check_names(selection)
         parsed = zip(self._columns, self._native.parse(selection), strict=True)
-        columns = [column.samples(values) for column, values in parsed]
-        return [dict(zip(self.features, row, strict=True)) for row in zip(*columns, strict=True)]
+        with stage("collate"):
+            rows = zip(*(column.samples(values) for column, values in parsed), strict=True)
+            return [dict(zip(self.features, row, strict=True)) for row in rows]
 
     def check_names(
         self, selection: _core.Selection, names_in_data: NameSample | None = None
