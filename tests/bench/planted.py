@@ -5,6 +5,8 @@ import time
 import torch
 from torch.utils.data import default_collate
 
+import xla_data as xd
+
 SLOW = 0.06
 BATCH = 2
 
@@ -20,6 +22,15 @@ class Numbers(torch.utils.data.Dataset):
         if self.batch_seconds:
             time.sleep(self.batch_seconds / BATCH)
         return {"x": torch.full((4,), float(index))}
+
+
+def wide_records(folder, count=256):
+    """40 features of one number each."""
+    names = [f"column{number}" for number in range(40)]
+    with xd.TFRecordWriter(folder / "wide.tfrecord") as writer:
+        for number in range(count):
+            writer.write(dict.fromkeys(names, number))
+    return xd.TFRecordDataset(folder / "wide.tfrecord", dict.fromkeys(names, xd.Int64()))
 
 
 def slow_collate(samples):

@@ -10,7 +10,7 @@ import pytest
 import xla_data as xd
 from tests.bench import planted
 from xla_data._bench import compare, tune
-from xla_data._bench.loaders.recognise import open_source
+from xla_data._bench.loaders.recognise import open_adapter
 from xla_data._bench.measuring.measure import Options
 from xla_data._errors import UsageError
 
@@ -43,11 +43,11 @@ def test_stages_are_timed_in_isolation(report):
     assert stages["transform"]["isolated_ms"] == 0
 
 
-def test_the_trace_has_named_lanes_of_events_that_do_not_overlap(report):
+def test_the_trace_has_named_tracks_of_events_that_do_not_overlap(report):
     events = report.to_trace()["traceEvents"]
-    lanes = {e["args"]["name"]: e["tid"] for e in events if e["name"] == "thread_name"}
-    assert set(lanes) >= {"worker 0", "worker 1", "training loop", "device"}
-    for tid in lanes.values():
+    tracks = {e["args"]["name"]: e["tid"] for e in events if e["name"] == "thread_name"}
+    assert set(tracks) >= {"worker 0", "worker 1", "training loop", "device"}
+    for tid in tracks.values():
         spans = sorted((e["ts"], e["dur"]) for e in events if e["ph"] == "X" and e["tid"] == tid)
         assert spans[0][0] >= 0
         assert all(start + length <= after for (start, length), (after, _) in pairwise(spans))
@@ -87,19 +87,31 @@ def test_a_bad_baseline_is_refused(tmp_path, content, message):
 
 
 def test_tuning_finds_the_fewest_workers_that_are_fast_enough(monkeypatch):
-    def rate(source, options):
-        next(source.epoch())
-        settings = source.settings()
+    def rate(adapter, options):
+        next(adapter.epoch())
+        settings = adapter.settings()
         return min(settings["workers"] or 0.9, 2) * (
             1 if settings["executor"] == "process" else 0.6
         )
 
     monkeypatch.setattr(tune, "joint_rate", rate)
-    with open_source(xd.DataLoader(planted.Numbers(), 2)) as source:
-        result = tune.tune(source, Options())
+    with open_adapter(xd.DataLoader(planted.Numbers(), 2)) as adapter:
+        result = tune.tune(adapter, Options())
     assert result["best"] == {"num_workers": 2, "executor": "process", "prefetch_factor": 2}
     depths = {trial["arguments"].get("prefetch_factor") for trial in result["trials"]}
     assert depths >= {1, 2, 4, 8}
+
+
+def test_tuning_leaves_a_loader_to_tune_itself_unless_a_setting_clearly_wins(monkeypatch, tmp_path):
+    def best(fixed_rate):
+        def rate(adapter, options):
+            return 1 if adapter.settings()["tunes_workers"] else fixed_rate
+
+        monkeypatch.setattr(tune, "joint_rate", rate)
+        return tune.tune(adapter, Options())["best"]["num_workers"]
+
+    with open_adapter(xd.DataLoader(planted.wide_records(tmp_path, 2))) as adapter:
+        assert (best(1.08), best(1.5)) == (None, 0)
 
 
 class Spinner(planted.Numbers):

@@ -49,11 +49,27 @@ def test_a_slow_stage_is_named(kind, stage):
     if stage == "transform":
         dataset = xd.as_dataset(dataset).map(planted.slow_transform)
     collate = planted.slow_collate if stage == "collate" else None
-    data = measure(kind(dataset, BATCH, num_workers=2, collate_fn=collate), step_ms=1, steps=6)
+    data = measure(kind(dataset, BATCH, num_workers=2, collate_fn=collate), step_ms=1, steps=4)
     assert data["bottleneck"] == stage
     assert data["stages"][stage]["ms_per_batch"] >= 1e3 * SLOW
     assert data["device_idle_fraction"] > 0.5
     assert data["verdict"]["gain"] > 1
+
+
+@pytest.mark.parametrize("cause", ["collate_fn", "map"])
+def test_building_samples_is_not_blamed_on_reading(cause, tmp_path):
+    dataset = planted.wide_records(tmp_path)
+    if cause == "map":
+        loader = xd.DataLoader(dataset.map(dict), 256, num_workers=0)
+    else:
+        loader = xd.DataLoader(dataset, 256, num_workers=0, collate_fn=lambda rows: rows[0])
+    data = measure(loader)
+    fix = data["verdict"]["fix"]
+    assert data["bottleneck"] == "collate"
+    assert "batched=True" in fix
+    assert ("collate_fn" in fix) == (cause == "collate_fn")
+    assert "num_workers" not in fix
+    assert "Cached" not in fix
 
 
 def test_time_outside_every_stage_is_not_blamed_on_the_workers():

@@ -1,11 +1,16 @@
+import io
 import json
 import sys
 
+import numpy as np
+import pyarrow as pa
 import pytest
 import typer
+from PIL import Image
 from typer.testing import CliRunner
 
 import xla_data as xd
+from tests.formats import files
 from tests.support import gcs
 from tests.support.fresh import run_python
 from xla_data._cli import bench as cli
@@ -90,6 +95,69 @@ def test_files_in_a_bucket_against_a_simulated_step(shard, tmp_path):
     assert json.loads(trace.read_text())["traceEvents"]
 
 
+def on_cpu(path, *arguments):
+    return bench(path, "--device", "cpu", "--steps", 2, *arguments)
+
+
+@pytest.mark.parametrize("kind", files.KINDS)
+def test_every_format_is_read_in_place(kind, tmp_path):
+    data = on_cpu(files.write_numbered(kind, tmp_path / "data"), "--num-workers", 0)
+    assert data["data"].startswith("96 records")
+    assert data["data"].endswith(files.KINDS[kind][2].__name__)
+    assert data["batch_size"] == 96
+
+
+AWKWARD_ROWS = [
+    {"n": 1, "x": 0.5, "flag": True, "ids": [1, 2], "text": "a", "more": {"k": [1]}},
+    {"n": None, "x": None, "flag": None, "ids": None, "text": None, "more": None},
+    {"n": 3, "x": 1e300, "flag": False, "ids": [1, None, 3], "text": "c", "more": {"k": []}},
+] * 100 + [{"ids": [7] * 50}]
+
+
+@pytest.mark.parametrize("ending", ["parquet", "jsonl"])
+def test_nulls_and_ragged_columns_get_one_shape(ending, tmp_path):
+    table = files.parquet(pa.Table.from_pylist(AWKWARD_ROWS))
+    (path := tmp_path / f"a.{ending}").write_bytes(
+        table if ending == "parquet" else files.jsonl(AWKWARD_ROWS)
+    )
+    data = on_cpu(path, "--batch-size", 301, "--num-workers", 0)
+    assert "of 6 columns" in data["data"]
+    assert "Padded or cut to one shape: 1 feature." in data["notes"]
+    assert "of 1 column " in on_cpu(path, "--column", "text", "--num-workers", 0)["data"]
+
+
+def test_token_files_need_no_length(tmp_path):
+    np.arange(2560, dtype="u2").tofile(bare := tmp_path / "bare.bin")
+    assert any("10 tokens" in note for note in on_cpu(bare, "--dtype", "uint16")["notes"])
+    assert on_cpu(bare, "--dtype", "uint16", "--length", 64)["data"].startswith("40 records")
+    with pytest.raises(XlaDataError, match="dtype"):
+        on_cpu(bare)
+    for ending, data in zip(("bin", "idx"), files.megatron([[[1] * 9], [[2] * 5]]), strict=True):
+        (tmp_path / f"documents.{ending}").write_bytes(data)
+    assert "pack(2048)" in on_cpu(tmp_path / "documents")["data"]
+
+
+@pytest.mark.parametrize("kind", ["tfrecord", "parquet", "tar", "folder"])
+def test_images_are_decoded_even_if_some_rows_have_none(kind, tmp_path):
+    Image.radial_gradient("L").resize((40, 50)).save(file := io.BytesIO(), "JPEG")
+    jpeg, path = file.getvalue(), tmp_path / f"data.{kind}"
+    if kind == "tfrecord":
+        with xd.TFRecordWriter(path) as writer:
+            for record in ({"a/b": jpeg, "name": b"x"}, {"name": b"y"}):
+                writer.write(record)
+    elif kind == "parquet":
+        path.write_bytes(files.parquet(pa.table({"img": [{"bytes": jpeg, "path": "a"}, None]})))
+    elif kind == "tar":
+        path.write_bytes(files.tar([("0.jpg", jpeg), ("0.cls", b"1"), ("1.cls", b"2")]))
+    else:
+        (path / "cat").mkdir(parents=True)
+        (path / "cat" / "0.jpg").write_bytes(jpeg)
+    data = on_cpu(path, "--batch-size", 1 if kind == "tar" else 2)
+    assert data["megabytes_per_second"] * 1e6 / data["samples_per_second"] >= 3 * 40 * 40
+    assert data["stages"]["transform"]["ms_per_batch"] > 0
+    assert on_cpu(path, "--no-decode")["stages"]["transform"]["ms_per_batch"] == 0
+
+
 def test_a_saved_report_decides_the_exit_code(tmp_path):
     saved = tmp_path / "saved.json"
     for rate, code in ((1e-3, 0), (1e9, cli.SLOWER)):
@@ -129,6 +197,7 @@ def test_a_function_in_a_file_may_return_only_a_loader(tmp_path):
         ([SLOW_READER, "--compare", "stock"], "no stock counterpart"),
         (["builtins:list", "--tune"], "no worker settings"),
         (["--html", "absent/report.html"], "folder does not exist"),
+        (["--length", 8], "apply to files"),
         (["--step-ms", 0], "above zero"),
         (["absent-*.tfrecord"], "absent-"),
     ],

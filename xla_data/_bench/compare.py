@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from xla_data._bench.loaders.base import Source
+from xla_data._bench.loaders.base import Adapter
 from xla_data._bench.measuring.measure import Options
 from xla_data._bench.report import FORMAT
 from xla_data._bench.run import report_on
@@ -33,17 +33,17 @@ def load_report(path: str) -> dict[str, Any]:
     return data
 
 
-def stock_pair(source: Source) -> Source:
-    stock = source.stock_pair()
+def stock_pair(adapter: Adapter) -> Adapter:
+    stock = adapter.stock_pair()
     if stock is None:
         raise UsageError(
-            f"{source.name} is not one of xla_data's loaders, so it has no stock counterpart. "
+            f"{adapter.name} is not one of xla_data's loaders, so it has no stock counterpart. "
             "Save this report with --json, switch the loader, and compare with that file."
         )
     return stock
 
 
-def measure_stock(stock: Source, options: Options) -> dict[str, Any]:
+def measure_stock(stock: Adapter, options: Options) -> dict[str, Any]:
     with closing(stock):
         return report_on(stock, options).to_dict()
 

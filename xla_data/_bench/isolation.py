@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from xla_data._bench.analysis.figures import stage_seconds
-from xla_data._bench.loaders.base import Feed, Source
-from xla_data._bench.measuring.passes import run_pass
+from xla_data._bench.loaders.base import Adapter, Cycle
+from xla_data._bench.measuring.runs import timed_run
 from xla_data._devices.backend import open_backend
 from xla_data._timing import Stage
 
@@ -16,18 +16,18 @@ _SECONDS = 1.0
 _MOST_BATCHES = 200
 
 
-def isolate(source: Source, device: torch.device | None, steps: int | None) -> dict[Stage, float]:
+def isolate(adapter: Adapter, device: torch.device | None, steps: int | None) -> dict[Stage, float]:
     """Each stage's mean seconds for one batch."""
-    serial, sharding = source.host_side()
-    with closing(serial), closing(Feed(serial)) as feed:
-        batch, _ = feed.first()
+    serial, sharding = adapter.host_side()
+    with closing(serial), closing(Cycle(serial)) as cycle:
+        batch, _ = cycle.first()
         enough = None if steps else lambda batches, seconds: batches >= 4 and seconds >= _SECONDS
-        run = run_pass(feed, steps or _MOST_BATCHES, enough=enough)
-    if not run.ticks:
+        run = timed_run(cycle, steps or _MOST_BATCHES, enough=enough)
+    if not run.records:
         return {}
     costs = stage_seconds(run)
     if device is not None:
-        costs["upload"] = _upload_seconds(batch, device, sharding, min(len(run.ticks), 16))
+        costs["upload"] = _upload_seconds(batch, device, sharding, min(len(run.records), 16))
     return costs
 
 

@@ -17,12 +17,12 @@ class Report:
     """The result of a benchmark. Printing it gives a one-screen summary."""
 
     def __init__(self, result: Measurement) -> None:
-        runs = filter(None, (result.lead_in, result.together))
+        runs = filter(None, (result.untimed, result.together))
         seen = [shapes for run in runs for shapes in run.signatures]
         data = {
             "format": FORMAT,
             "data": None,
-            "loader": {"name": result.source.name, **result.source.settings()},
+            "loader": {"name": result.adapter.name, **result.adapter.settings()},
             "device": result.device,
             "rank": result.rank,
             "world_size": result.world_size,

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from xla_data._bench.isolation import isolate as time_in_isolation
-from xla_data._bench.loaders.base import Source
-from xla_data._bench.loaders.recognise import open_source
+from xla_data._bench.loaders.base import Adapter
+from xla_data._bench.loaders.recognise import open_adapter
 from xla_data._bench.measuring.measure import Options, measure
 from xla_data._bench.report import Report
 
@@ -34,13 +34,13 @@ def benchmark(
         isolate: Also time each stage with nothing else running.
     """
     options = Options(step, steps, step_ms, eager)
-    with open_source(loader) as source:
-        return report_on(source, options, isolate=isolate)
+    with open_adapter(loader) as adapter:
+        return report_on(adapter, options, isolate=isolate)
 
 
-def report_on(source: Source, options: Options, *, isolate: bool = False) -> Report:
-    result = measure(source, options)
-    source.close()
+def report_on(adapter: Adapter, options: Options, *, isolate: bool = False) -> Report:
+    result = measure(adapter, options)
+    adapter.close()
     if isolate:
-        result.isolated = time_in_isolation(source, result.batch_device, options.steps)
+        result.isolated = time_in_isolation(adapter, result.batch_device, options.steps)
     return Report(result)

@@ -15,11 +15,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def printable(text: str) -> str:
-    """Without the control characters that a field or file name might carry."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def setting(data: Data) -> list[tuple[str, str]]:
     loader = data["loader"]
     name = loader["name"]
@@ -28,6 +23,7 @@ def setting(data: Data) -> list[tuple[str, str]]:
         name += (
             f", {counted(workers, loader['executor'] + ' worker')}" if workers else ", no workers"
         )
+        name += " (its own choice)" * loader.get("tunes_workers", False)
     rank = f", rank {data['rank']} of {data['world_size']}" if data["world_size"] > 1 else ""
     rows = [("Data", data["data"])] if data["data"] else []
     return [
@@ -63,6 +59,7 @@ def details(data: Data) -> list[tuple[str, str]]:
         efficiency = "" if overlap is None else f"; overlap efficiency {overlap:.0%}"
         rows.append(("Alone", f"{', '.join(alone)} samples/s{efficiency}"))
     rows += [
+        ("Loop thread", _training_thread(data["training_thread"])),
         (
             "Queues",
             f"step waits {number(waits['step_for_batch'])} ms; batch waits "
@@ -96,10 +93,20 @@ def details(data: Data) -> list[tuple[str, str]]:
     return rows + _extras(data)
 
 
+def _training_thread(taken: Data) -> str:
+    text = f"the loader takes {number(taken['handover_ms'])} ms a step in hand-over"
+    if taken["gil_ms"] is None:
+        return f"{text}; the GIL's part needs a real step"
+    gil, kept = number(taken["gil_ms"]), taken["share_kept"]
+    return f"{text} and {gil} by the GIL; training keeps {kept:.0%}"
+
+
 def _extras(data: Data) -> list[tuple[str, str]]:
     rows = []
     if tuning := data.get("tuning"):
         arguments = ", ".join(f"{name}={value!r}" for name, value in tuning["best"].items())
+        if tuning["best"]["num_workers"] is None:
+            arguments = "leave num_workers, executor and prefetch_factor unset"
         rate = number(tuning["samples_per_second"])
         rows.append(("Tuned", f"{arguments}: {rate} samples/s, of {len(tuning['trials'])} trials"))
     if versus := data.get("comparison"):

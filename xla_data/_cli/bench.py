@@ -14,14 +14,14 @@ from typer import Argument, Option
 
 from xla_data._bench import compare as comparing
 from xla_data._bench import tune as tuning
-from xla_data._bench.jobs.files import files_job
 from xla_data._bench.jobs.function import function_job, names_a_function
 from xla_data._bench.jobs.job import Setup
 from xla_data._bench.jobs.sample import sample_job
-from xla_data._bench.loaders.recognise import open_source
+from xla_data._bench.loaders.recognise import open_adapter
 from xla_data._bench.measuring.measure import Options
 from xla_data._bench.run import report_on
-from xla_data._cli.options import Json
+from xla_data._cli.bench_files import files_job
+from xla_data._cli.options import Columns, Dtype, Json, Length
 from xla_data._errors import StorageError, UsageError
 
 SLOWER = 3
@@ -33,7 +33,7 @@ def command(
         list[str] | None,
         Argument(
             metavar="PATH | MODULE:FUNCTION",
-            help="TFRecord files, local or gs://; or a function that returns a loader or "
+            help="Files of any format, local or remote; or a function that returns a loader or "
             "(loader, step). With neither, generated sample data.",
             show_default=False,
         ),
@@ -67,14 +67,22 @@ def command(
     num_workers: Annotated[int | None, Option(min=0, help="For files.")] = None,
     device: Annotated[str | None, Option(help="For files; xla if torch_xla is there.")] = None,
     no_cache: Annotated[
-        bool, Option("--no-cache", help="Read the files without a CachedDataset.")
+        bool, Option("--no-cache", help="Read TFRecords without a CachedDataset.")
     ] = False,
+    no_decode: Annotated[
+        bool, Option("--no-decode", help="Leave the images in the files encoded.")
+    ] = False,
+    columns: Columns = None,
+    length: Length = None,
+    dtype: Dtype = None,
 ) -> None:
     """Find out whether the accelerator waits for data, why, and what to change.
 
     It really runs the training step.
     """
     targets = targets or []
+    if (columns or length or dtype or no_decode) and (not targets or names_a_function(targets)):
+        raise UsageError("--column, --length, --dtype and --no-decode apply to files. Name some.")
     if step_ms is not None:
         Options(step_ms=step_ms, eager=eager)  # refuses bad values before the slow part
     for path in filter(None, (html, trace)):
@@ -94,21 +102,24 @@ def command(
             job = function_job(targets[0])
         else:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="xla-data-bench-"))
-            setup = Setup(Path(scratch), device, batch_size, num_workers, not no_cache)
-            job = files_job(targets, setup) if targets else sample_job(setup)
+            setup = Setup(
+                Path(scratch), device, batch_size, num_workers, not no_cache, not no_decode
+            )
+            choices = {"columns": columns, "length": length, "dtype": dtype}
+            job = files_job(targets, setup, **choices) if targets else sample_job(setup)
             stack.callback(job.loader.close)
         options = Options(job.step if step_ms is None else None, steps, step_ms, eager)
-        source = stack.enter_context(open_source(job.loader))
-        stock = comparing.stock_pair(source) if compare == "stock" else None
+        adapter = stack.enter_context(open_adapter(job.loader))
+        stock = comparing.stock_pair(adapter) if compare == "stock" else None
         if tune:
-            tuning.check_tunable(source)
+            tuning.check_tunable(adapter)
 
-        report = report_on(source, options, isolate=isolate)
+        report = report_on(adapter, options, isolate=isolate)
         data = report._data
         data["data"] = job.data
         data["notes"] = job.notes + data["notes"]
         if tune:
-            data["tuning"] = tuning.tune(source, options)
+            data["tuning"] = tuning.tune(adapter, options)
         if stock is not None:
             baseline, compare = comparing.measure_stock(stock, options), "the stock loaders"
         if baseline is not None:

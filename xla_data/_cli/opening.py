@@ -13,6 +13,7 @@ from xla_data._storage.files import StoredFile
 from xla_data._storage.store import Storage
 
 TFRECORD, IMAGES = "TFRecordDataset", "vision.ImageFolder"
+TABLES = ("ParquetDataset", "ArrowDataset", "JsonlDataset")
 _FILES_TRIED = 3
 _OTHER_DATA = (
     DataFiles("data", (".json", ".jsonl", ".ndjson", ".npy")),
@@ -55,8 +56,7 @@ def open_dataset(
     reader = reader or reader_of(paths)
     given: dict[str, Any] = {"columns": columns, "length": length, "dtype": dtype}
     given = {name: value for name, value in given.items() if value}
-    tables = ("ParquetDataset", "ArrowDataset", "JsonlDataset")
-    takes = ["columns"] if reader in tables else ["length", "dtype"] * (reader == "TokenDataset")
+    takes = ["columns"] if reader in TABLES else ["length", "dtype"] * (reader == "TokenDataset")
     if unused := given.keys() - takes:
         raise UsageError(f"--{unused.pop()} does not apply to {paths[0]}, which {reader} reads.")
     if reader == IMAGES:

@@ -1,18 +1,16 @@
 """One verdict from the figures: what holds training back, the evidence, the gain and the fix."""
 
-import math
 from typing import Any
 
+from xla_data._bench.analysis import advice
 from xla_data._bench.analysis.figures import STAGES
-from xla_data._bench.wording import number
-
-Figures = dict[str, Any]
+from xla_data._bench.wording import Data, number
 
 BUSY_ENOUGH = 0.15
 """A device that idles less than this is the bottleneck itself."""
 
 
-def diagnose(data: Figures) -> dict[str, Any]:
+def diagnose(data: Data) -> dict[str, Any]:
     """The report's "bottleneck" and "verdict", from its other entries."""
     name = _bottleneck(data)
     explain = {"device": _device, "compile": _compile, "host": _host}.get(name)
@@ -24,7 +22,7 @@ def diagnose(data: Figures) -> dict[str, Any]:
     }
 
 
-def _ms(data: Figures, run: str) -> float:
+def _ms(data: Data, run: str) -> float:
     return data["runs"][run]["ms_per_step"] if data["runs"][run] else 0.0
 
 
@@ -33,14 +31,14 @@ def _pace(stage: dict[str, Any]) -> float:
     return stage["ms_per_batch"] / stage["workers"]
 
 
-def _slowest_stage(data: Figures) -> str:
+def _slowest_stage(data: Data) -> str:
     # The first three follow one another on each worker. Uploads run beside them.
     paces = {name: _pace(data["stages"][name]) for name in STAGES}
     upload = paces.pop("upload")
     return "upload" if upload > sum(paces.values()) else max(paces, key=paces.__getitem__)
 
 
-def _bottleneck(data: Figures) -> str:
+def _bottleneck(data: Data) -> str:
     causes = data["idle_causes"]
     if causes is None:
         return _slowest_stage(data)
@@ -58,20 +56,25 @@ def _bottleneck(data: Figures) -> str:
 _Explanation = tuple[str, str, float | None, str]
 
 
-def _device(data: Figures) -> _Explanation:
-    idle = data["device_idle_fraction"]
+def _device(data: Data) -> _Explanation:
+    idle, alone, period = data["device_idle_fraction"], _ms(data, "step"), _ms(data, "together")
+    evidence = (
+        f"The device was busy {1 - idle:.0%} of the time. A step takes {number(alone)} ms alone, "
+        f"and {number(period)} ms with the loader."
+    )
+    # On the CPU the step counts as executing even while it waits for the GIL.
+    if period > 1.15 * alone and (fix := advice.for_training_thread(data)):
+        return "The loader keeps up, but slows the step down.", evidence, period / alone, fix
     return (
         "The device is the bottleneck: the loader keeps up.",
-        f"The device was busy {1 - idle:.0%} of the time. A step takes "
-        f"{number(_ms(data, 'step'))} ms alone, and "
-        f"{number(_ms(data, 'together'))} ms with the loader.",
+        evidence,
         1 / (1 - idle),
         "Change nothing in the loader. Only a faster step will help: try bfloat16 or a larger "
         "batch.",
     )
 
 
-def _compile(data: Figures) -> _Explanation:
+def _compile(data: Data) -> _Explanation:
     share, period = data["idle_causes"]["compile"], _ms(data, "together")
     fields = data["changing_fields"]
     if fields:
@@ -93,16 +96,14 @@ def _compile(data: Figures) -> _Explanation:
     )
 
 
-def _host(data: Figures) -> _Explanation:
+def _host(data: Data) -> _Explanation:
     period = _ms(data, "together")
     busy = period * (1 - data["device_idle_fraction"])
     kinds = {finding["kind"] for finding in data["findings"]}
     if kinds & {"transfers", "fallbacks", "executions"}:
         fix = "Act on the findings below: each one makes the host and the device take turns."
-    elif period > 1.5 * _ms(data, "step") and data["loader"].get("executor") == "thread":
-        fix = 'The step is slower beside the loader\'s threads: set executor="process".'
     else:
-        fix = (
+        fix = advice.for_training_thread(data) or (
             "Give the device more work for each traced step: raise batch_size, or skip the "
             'tracing with torch.compile(backend="openxla"). Move other Python out of the step.'
         )
@@ -115,7 +116,7 @@ def _host(data: Figures) -> _Explanation:
     )
 
 
-def _loader(data: Figures, name: str) -> _Explanation:
+def _loader(data: Data, name: str) -> _Explanation:
     stage = data["stages"][name]
     where = f"{stage['workers']} workers" if stage["workers"] > 1 else "one worker"
     cost = f"The {name} stage takes {number(stage['ms_per_batch'])} ms a batch on {where}"
@@ -125,60 +126,12 @@ def _loader(data: Figures, name: str) -> _Explanation:
             f"The loader's slowest stage is {name}. No step was given, so the device did nothing.",
             f"{cost}, {stage['share']:.0%} of the loader's work.",
             1 / rest if rest > 0.01 else None,
-            _stage_fix(data, name),
+            advice.for_stage(data, name),
         )
     return (
         f"The device waits for data: {name} is the slowest stage.",
         f"It was idle {data['idle_causes']['loader']:.0%} of the time with no batch ready. "
         f"{cost}; the step needs a batch every {number(_ms(data, 'step'))} ms.",
         _ms(data, "together") / _ms(data, "step"),
-        _stage_fix(data, name),
+        advice.for_stage(data, name),
     )
-
-
-def _stage_fix(data: Figures, name: str) -> str:
-    loader = data["loader"]
-    if any(finding["kind"] == "overhead" for finding in data["findings"]):
-        return (
-            "Most of the loader's time is outside its stages: use larger batches and longer "
-            "epochs, and with worker processes set persistent_workers=True or use fewer."
-        )
-    if name == "upload":
-        return (
-            "Send fewer bytes: keep images uint8 and convert them on the device, give features a "
-            "narrower dtype=, and drop the fields that the step does not use."
-        )
-    if "workers" not in loader:
-        return (
-            "All time inside this loader counts as reading. Wrap its dataset in xd.DataLoader "
-            "with num_workers= to prepare batches in parallel and see each stage."
-        )
-    if name == "collate":
-        other = "Make collate_fn cheaper, or return samples that stack without conversion."
-    elif name == "transform":
-        other = "Store the deterministic part with xd.CachedDataset(dataset.map(fn), path)."
-    elif data["cache"]["files"]["misses"]:
-        other = "Shards are still being downloaded: give xd.FileCache a larger limit=."
-    elif data["cache"]["samples"]["misses"]:
-        other = "The CachedDataset is still filling: call warmup(), or measure a later epoch."
-    else:
-        other = "Keep decoded samples on a local disk with xd.CachedDataset(dataset, path)."
-    return f"{_more_workers(data)} {other}"
-
-
-def _more_workers(data: Figures) -> str:
-    loader, needs = data["loader"], data["host_needs"]
-    workers, cores = loader["workers"] or 0, data["host_cores"]
-    used = data["runs"]["loader"]["cpu_cores"] if data["runs"]["loader"] else 0.0
-    if loader.get("executor") == "thread" and workers > 1 and 0.85 < used < 1.15 and cores > 2:
-        return f'Its {workers} threads use one core between them: set executor="process".'
-    if used > 0.85 * cores:
-        wanted = f", and this step needs about {math.ceil(needs['cores'])}" if needs else ""
-        return f"More workers will not help: the loader already uses all {cores} cores{wanted}."
-    wanted_workers = 2 * max(workers, 1)
-    if needs:
-        work = sum(data["stages"][name]["ms_per_batch"] for name in STAGES if name != "upload")
-        wanted_workers = math.ceil(1.2 * work / _ms(data, "step"))
-    # Workers that wait for storage need no core; those that compute cannot outnumber the cores.
-    fit = math.ceil(cores * max(workers, 1) / max(used, 0.01))
-    return f"Set num_workers={max(workers + 1, min(wanted_workers, fit, 64))} (now {workers})."

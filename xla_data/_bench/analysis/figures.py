@@ -9,9 +9,10 @@ import numpy as np
 
 from xla_data._bench.analysis import intervals
 from xla_data._bench.measuring.measure import Measurement
-from xla_data._bench.measuring.passes import Pass
+from xla_data._bench.measuring.runs import Run
 from xla_data._cores import host_cores
 from xla_data._devices.activity.protocol import Interval
+from xla_data._loader.workers import usable_cores
 from xla_data._timing import Stage
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -34,35 +35,35 @@ class Idle:
         return min(1.0, (self.loader + self.compile + self.host) / self.window)
 
 
-def recompiles(run: Pass) -> list[Interval]:
-    """Compiles within one turn of this loop. Other replicas in the process compile too."""
-    edges = [run.window[0], *(tick.ended for tick in run.ticks)]
-    turns = [(start - 1e-3, end + 1e-3) for start, end in pairwise(edges)]
-    return [c for c in run.observed.compiles if any(a <= c[0] and c[1] <= b for a, b in turns)]
+def recompiles(run: Run) -> list[Interval]:
+    """Compiles within one iteration of this loop. Other replicas in the process compile too."""
+    edges = [run.window[0], *(record.ended for record in run.records)]
+    iterations = [(start - 1e-3, end + 1e-3) for start, end in pairwise(edges)]
+    return [c for c in run.observed.compiles if any(a <= c[0] and c[1] <= b for a, b in iterations)]
 
 
-def idle(run: Pass) -> Idle:
+def idle(run: Run) -> Idle:
     gaps = intervals.gaps(run.observed.executions, run.window)
     compiles = recompiles(run)
     compiling = intervals.seconds(intervals.intersection(gaps, compiles))
     waits = intervals.intersection(
-        [(tick.asked, tick.got) for tick in run.ticks], intervals.gaps(compiles, run.window)
+        [(record.asked, record.got) for record in run.records], intervals.gaps(compiles, run.window)
     )
     waiting = intervals.seconds(intervals.intersection(gaps, waits))
     host = max(0.0, intervals.seconds(gaps) - compiling - waiting)
-    # A short last batch compiles once in a whole training run, yet would swamp a two-second one.
-    if len(compiles) <= 2 and 8 * len(compiles) <= len(run.ticks):
+    # A short last batch compiles once in a whole training run, yet would dominate a two-second one.
+    if len(compiles) <= 2 and 8 * len(compiles) <= len(run.records):
         return Idle(run.seconds - compiling, waiting, 0.0, host, compiling)
     return Idle(run.seconds, waiting, compiling, host, 0.0)
 
 
-def stage_seconds(run: Pass) -> dict[Stage, float]:
+def stage_seconds(run: Run) -> dict[Stage, float]:
     """Each stage's mean time for one batch, on whichever worker did it."""
     totals = dict.fromkeys(STAGES, 0.0)
-    for tick in run.ticks:
-        for name, start, end in tick.work.spans:
+    for record in run.records:
+        for name, start, end in record.work.spans:
             totals[name] += end - start
-    return {name: total / len(run.ticks) for name, total in totals.items()}
+    return {name: total / len(run.records) for name, total in totals.items()}
 
 
 def figures(result: Measurement) -> dict[str, Any]:
@@ -70,7 +71,7 @@ def figures(result: Measurement) -> dict[str, Any]:
     gaps = idle(joint) if joint else None
     seconds = gaps.window if gaps else main.seconds
     headline = _rates(main, seconds)
-    stepped = filter(None, (result.step_alone, result.lead_in, joint))
+    stepped = filter(None, (result.step_alone, result.untimed, joint))
     late = [interval for run in stepped for interval in recompiles(run)]
     runs = {
         "loader": result.loader_alone and _rates(result.loader_alone),
@@ -78,7 +79,7 @@ def figures(result: Measurement) -> dict[str, Any]:
         "together": joint and headline,
     }
     alone = [run.period for run in (result.loader_alone, result.step_alone) if run]
-    overlap = min(1.0, max(alone) * len(main.ticks) / seconds) if len(alone) == 2 else None
+    overlap = min(1.0, max(alone) * len(main.records) / seconds) if len(alone) == 2 else None
     return {
         "samples_per_second": headline["samples_per_second"],
         "megabytes_per_second": headline["megabytes_per_second"],
@@ -94,44 +95,46 @@ def figures(result: Measurement) -> dict[str, Any]:
             "compiles": result.warm_up_compiles,
             "compile_seconds": result.warm_up_compile_seconds,
         },
-        "steps": len(main.ticks),
-        "batch_size": max(tick.work.samples for tick in main.ticks),
+        "steps": len(main.records),
+        "batch_size": max(record.work.samples for record in main.records),
         "first_batch_seconds": result.first_batch_seconds,
         "step_ms": _step_times(main),
         "overlap_efficiency": overlap,
         "cpu_cores": headline["cpu_cores"],
         "host_cores": host_cores(),
+        "usable_cores": usable_cores(),
         "peak_memory_bytes": result.peak_memory,
         "cache": _cache(main),
         "stages": _stages(result),
         "waits_ms": _waits(main),
+        "training_thread": _training_thread(result),
         "runs": runs,
         "host_needs": _host_needs(result),
     }
 
 
-def _counts(run: Pass) -> Counter[str]:
+def _counts(run: Run) -> Counter[str]:
     total: Counter[str] = Counter()
-    for tick in run.ticks:
-        total.update(tick.work.counts)
+    for record in run.records:
+        total.update(record.work.counts)
     return total
 
 
-def _rates(run: Pass, seconds: float | None = None) -> dict[str, float]:
+def _rates(run: Run, seconds: float | None = None) -> dict[str, float]:
     seconds = seconds or run.seconds
     return {
-        "steps": len(run.ticks),
+        "steps": len(run.records),
         "seconds": seconds,
-        "ms_per_step": 1e3 * seconds / len(run.ticks),
-        "samples_per_second": sum(tick.work.samples for tick in run.ticks) / seconds,
-        "megabytes_per_second": sum(tick.work.nbytes for tick in run.ticks) / MB / seconds,
+        "ms_per_step": 1e3 * seconds / len(run.records),
+        "samples_per_second": sum(record.work.samples for record in run.records) / seconds,
+        "megabytes_per_second": sum(record.work.nbytes for record in run.records) / MB / seconds,
         "cpu_cores": run.cpu_seconds / run.seconds,
     }
 
 
-def _step_times(run: Pass) -> dict[str, float]:
+def _step_times(run: Run) -> dict[str, float]:
     """Times between the steps' completions: on the device where they can be matched to steps."""
-    ends = [tick.ended for tick in run.ticks]
+    ends = [record.ended for record in run.records]
     executions = sorted(end for _, end in run.observed.executions)
     each, over = divmod(len(executions), len(ends))
     if each and not over:
@@ -143,12 +146,12 @@ def _step_times(run: Pass) -> dict[str, float]:
 
 
 def _stages(result: Measurement) -> dict[Stage, dict[str, Any]]:
-    # Beside a step, the time in a black box's next() is only what the step failed to hide.
-    run = (result.source.opaque and result.loader_alone) or result.main
+    # Beside a step, the time in an opaque loader's next() is only the part that is not overlapped.
+    run = (result.adapter.opaque and result.loader_alone) or result.main
     costs = stage_seconds(run)
     alone = stage_seconds(result.loader_alone) if result.loader_alone else None
     total = sum(costs.values())
-    workers = max(1, result.source.settings().get("workers") or 1)
+    workers = max(1, result.adapter.settings().get("workers") or 1)
     return {
         name: {
             "ms_per_batch": 1e3 * cost,
@@ -161,25 +164,43 @@ def _stages(result: Measurement) -> dict[Stage, dict[str, Any]]:
     }
 
 
-def _waits(run: Pass) -> dict[str, float]:
+def _waits(run: Run) -> dict[str, float]:
     """Mean milliseconds in each queue: a batch's wait for upload and for the step, and back."""
     for_upload = for_step = 0.0
-    for tick in run.ticks:
-        made = [end for name, _, end in tick.work.spans if name != "upload"]
-        uploads = [start for name, start, _ in tick.work.spans if name == "upload"]
+    for record in run.records:
+        made = [end for name, _, end in record.work.spans if name != "upload"]
+        uploads = [start for name, start, _ in record.work.spans if name == "upload"]
         if made and uploads:
             for_upload += max(0.0, uploads[0] - max(made))
-        if tick.work.spans:
-            for_step += max(0.0, tick.got - max(end for _, _, end in tick.work.spans))
+        if record.work.spans:
+            for_step += max(0.0, record.got - max(end for _, _, end in record.work.spans))
     totals = {
         "batch_for_upload": for_upload,
         "batch_for_step": for_step,
-        "step_for_batch": sum(tick.got - tick.asked for tick in run.ticks),
+        "step_for_batch": sum(record.got - record.asked for record in run.records),
     }
-    return {name: 1e3 * total / len(run.ticks) for name, total in totals.items()}
+    return {name: 1e3 * total / len(run.records) for name, total in totals.items()}
 
 
-def _cache(run: Pass) -> dict[str, Any]:
+def _training_thread(result: Measurement) -> dict[str, float | None]:
+    """What the loader takes from each step's thread, apart from waits for data."""
+    joint, step, loader = result.together, result.step_alone, result.loader_alone
+    handover = float(np.mean([record.handover for record in result.main.records]))
+    if not (joint and step and loader and result.options.step):
+        return {"handover_ms": 1e3 * handover, "gil_ms": None, "share_kept": None}
+    # The loader cannot hold the GIL or a core for longer than it computes. The rest is noise.
+    slowdown = _seconds_in_step(joint) - _seconds_in_step(step)
+    gil = max(0.0, min(slowdown, loader.cpu_seconds / len(loader.records) - handover))
+    share = step.period / (step.period + handover + gil)
+    return {"handover_ms": 1e3 * handover, "gil_ms": 1e3 * gil, "share_kept": share}
+
+
+def _seconds_in_step(run: Run) -> float:
+    total = sum(record.ended - record.got for record in run.records)
+    return (total - intervals.seconds(recompiles(run))) / len(run.records)
+
+
+def _cache(run: Run) -> dict[str, Any]:
     counts = _counts(run)
     found: dict[str, Any] = {}
     for name, prefix in (("samples", "cache"), ("files", "file")):
@@ -195,8 +216,8 @@ def _host_needs(result: Measurement) -> dict[str, float] | None:
     if loader is None or step is None:
         return None
     step_ms = result.options.step_ms
-    seconds = len(loader.ticks) * (step_ms / 1e3 if step_ms else step.period)
-    delivered = sum(tick.work.nbytes for tick in loader.ticks)
+    seconds = len(loader.records) * (step_ms / 1e3 if step_ms else step.period)
+    delivered = sum(record.work.nbytes for record in loader.records)
     return {
         "cores": loader.cpu_seconds / seconds,
         "read_megabytes_per_second": (_counts(loader)["bytes_read"] or delivered) / MB / seconds,

@@ -30,7 +30,7 @@ def _findings(result: Measurement, data: dict[str, Any]) -> Iterator[tuple[str, 
     run = result.together
     if run is None:
         return
-    steps, seen = len(run.ticks), run.observed
+    steps, seen = len(run.records), run.observed
     if data["recompiles"]:
         fields = list(data["changing_fields"].items())[:3]
         causes = "; ".join(f"{name} was {', then '.join(forms[:3])}" for name, forms in fields)
@@ -49,7 +49,7 @@ def _findings(result: Measurement, data: dict[str, Any]) -> Iterator[tuple[str, 
     if seen.fallbacks:
         names = ", ".join(f"{name} ({n} calls)" for name, n in sorted(seen.fallbacks.items()))
         yield "fallbacks", f"Operators that ran on the CPU instead: {names}. Replace them."
-    expected = steps / result.source.batches_per_execution
+    expected = steps / result.adapter.batches_per_execution
     if seen.launches is not None and seen.launches >= 1.5 * expected + 1:
         yield (
             "executions",
@@ -67,7 +67,7 @@ def _findings(result: Measurement, data: dict[str, Any]) -> Iterator[tuple[str, 
         yield (
             "overlap",
             f"Together, loader and step reach {overlap:.0%} of the slower one's own speed: they "
-            "take turns, or compete for cores or the GIL. Use worker processes, or more cores.",
+            "take turns, or compete for cores or the GIL.",
         )
 
 
@@ -98,10 +98,10 @@ def notes(result: Measurement) -> list[str]:
         found.append("The XLA device is the CPU plugin, which shares its cores with the loader.")
     if options.eager:
         found.append("Eager mode: each operator ran unfused, so training itself will be faster.")
-    if result.source.one_shot:
+    if result.adapter.one_shot:
         found.append(
             "The loader is an iterator: the measured batches are used up, and any that it "
-            "prefetched during the warm-up flatter it. Pass the loader itself if you can."
+            "prefetched during the warm-up raise its rate. Pass the loader itself if you can."
         )
     if result.restarts:
         found.append(

@@ -32,27 +32,28 @@ class Setup:
     batch_size: int | None = None
     num_workers: int | None = None
     cache: bool = True
+    decode: bool = True
+
+
+def cached(dataset: Dataset, setup: Setup, *, warm: bool) -> Dataset:
+    if not setup.cache:
+        return dataset
+    cache = CachedDataset(dataset, setup.scratch / "cache")
+    if warm:
+        cache.warmup()
+    return cache
 
 
 def dataset_job(
-    dataset: Dataset, what: str, setup: Setup, batch_size: int, loss: training.Loss, *, warm: bool
+    dataset: Dataset, what: str, setup: Setup, batch_size: int, loss: training.Loss
 ) -> Job:
     notes = []
-    if setup.cache:
-        dataset = cached = CachedDataset(dataset, setup.scratch / "cache")
-        if warm:
-            cached.warmup()
-        else:
-            notes.append("The cache was filling, as in a first epoch; --no-cache leaves it out.")
     device = open_backend(setup.device or probe.best_device()).device
     assert device is not None
     if setup.device is None and device.type != "xla":
         notes.append(f"torch_xla is not installed, so this ran on the plain device {device}.")
     if setup.batch_size and setup.batch_size > len(dataset):
         notes.append(f"The batch size was cut to the {len(dataset):,} records that there are.")
-    workers: dict[str, Any] = {}
-    if setup.num_workers is not None:
-        workers["num_workers"] = setup.num_workers
     loader = DataLoader(
         dataset,
         batch_size=min(setup.batch_size or batch_size, len(dataset)),
@@ -60,7 +61,6 @@ def dataset_job(
         drop_last=True,
         seed=0,
         device=device,
-        **workers,
+        num_workers=setup.num_workers,
     )
-    chain = "TFRecordDataset > CachedDataset" if setup.cache else "TFRecordDataset"
-    return Job(loader, training.Trainer(device, loss), f"{what}, through {chain}", notes)
+    return Job(loader, training.Trainer(device, loss), what, notes)

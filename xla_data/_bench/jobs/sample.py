@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from xla_data._bench.jobs import training
-from xla_data._bench.jobs.job import BATCH_SIZE, Job, Setup, dataset_job
+from xla_data._bench.jobs.job import BATCH_SIZE, Job, Setup, cached, dataset_job
 from xla_data._formats.tfrecord import features as specs
 from xla_data._formats.tfrecord.dataset import TFRecordDataset
 from xla_data._formats.tfrecord.writer import TFRecordWriter
@@ -22,8 +22,10 @@ def sample_job(setup: Setup) -> Job:
     records = TFRecordDataset(
         folder, {"image": specs.Bytes(), "label": specs.Int64()}, index_dir=setup.scratch / "index"
     )
-    what = f"{len(records):,} generated 32x32 images"
-    return dataset_job(records.map(_decode), what, setup, BATCH_SIZE, training.classify, warm=True)
+    what = f"{len(records):,} generated 32x32 images, through TFRecordDataset"
+    what += " > CachedDataset" * setup.cache
+    dataset = cached(records.map(_decode), setup, warm=True)
+    return dataset_job(dataset, what, setup, BATCH_SIZE, training.classify)
 
 
 def _write_sample(folder: Path) -> None:

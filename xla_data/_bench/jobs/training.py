@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from xla_data._devices.trees import Flat
-
 _HIDDEN = 128
 _COLUMNS = 256
-"""Taken from each field. The whole field is still read and uploaded."""
+"""The network takes this many values of a sample. All are still read and uploaded."""
 
 
 class Trainer:
@@ -48,12 +46,14 @@ def classify(batch: Any, device: torch.device) -> _Problem:
 
 
 def reconstruct(batch: Any, device: torch.device) -> _Problem:
-    """An autoencoder's task on every numeric field, or on the strings' sizes if there is none."""
-    fields = [tensor for tensor in Flat(batch).tensors if tensor.numel()]
-    if not fields:
-        column = next(iter(batch.values()))
-        fields = [torch.tensor([len(row) for row in column]).to(device)]
-    columns = [field.reshape(len(field), -1)[:, :_COLUMNS].float() for field in fields]
+    """An autoencoder's task on the numeric fields, which may differ from batch to batch."""
+    fields = batch.values() if isinstance(batch, dict) else ()
+    columns = [
+        field.reshape(len(field), -1)[:, :_COLUMNS].float()
+        for field in fields
+        if isinstance(field, torch.Tensor) and field.numel()
+    ]
+    columns.append(torch.ones(len(columns[0]) if columns else 1, _COLUMNS, device=device))
     # Identifiers and timestamps are huge, and missing floats are often NaN.
-    values = torch.cat(columns, dim=1).nan_to_num().asinh().clamp(-10, 10) / 10
+    values = torch.cat(columns, dim=1)[:, :_COLUMNS].nan_to_num().asinh().clamp(-10, 10) / 10
     return values, values, values.shape[1], nn.functional.mse_loss

@@ -1,4 +1,4 @@
-"""The seam between the measuring loop and the many things that users call a loader."""
+"""The interface between the measuring loop and each kind of loader."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Hashable, Mapping, Sequence
@@ -25,16 +25,16 @@ class Work:
 Batches = Generator[tuple[Any, Work], None, None]
 
 
-class Source(ABC):
+class Adapter(ABC):
     """A loader under measurement. Reading from it leaves the user's own loader where it was."""
 
     name: str
 
     ours = False
-    """Whether the advice may name the arguments of `xla_data.DataLoader`."""
+    """Whether it takes the arguments of `xla_data.DataLoader`."""
 
     opaque = False
-    """Whether all that we see is the time in `next()`, which is then booked as reading."""
+    """Whether all that we see is the time in `next()`, which then counts as reading."""
 
     one_shot = False
     """Whether it is an iterator, whose batches are used up."""
@@ -46,22 +46,22 @@ class Source(ABC):
         """One pass. Closing the generator stops all that it started."""
 
     def settings(self) -> dict[str, Any]:
-        """The "executor", "workers" and "prefetch" in effect, where known."""
+        """The "executor", "workers" and "prefetch" in effect, and `traits`, where known."""
         return {}
 
     def burst(self) -> int:
         """How many batches tend to arrive at once. Runs take whole bursts, to be unbiased."""
         return max(1, self.settings().get("workers") or 1)
 
-    def variant(self, **arguments: Any) -> "Source | None":
+    def variant(self, **arguments: Any) -> "Adapter | None":
         """The same loader with other worker arguments, or None if it has none that we know."""
         return None
 
-    def host_side(self) -> "tuple[Source, Any]":
-        """A source that makes each batch on demand and on the host, and our `input_sharding`."""
+    def host_side(self) -> "tuple[Adapter, Any]":
+        """An adapter that makes each batch on demand and on the host, and our `input_sharding`."""
         return self, None
 
-    def stock_pair(self) -> "Source | None":
+    def stock_pair(self) -> "Adapter | None":
         """The same data through torch's and torch_xla's loaders; None if it uses none of ours."""
         return None
 
@@ -69,24 +69,24 @@ class Source(ABC):
         """Releases what outlives an epoch."""
 
 
-class Feed:
-    """A source's batches, epoch after epoch. It ends only when the source has no more to give."""
+class Cycle:
+    """A loader's batches, epoch after epoch. It ends only when the loader has no more."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._epoch = source.epoch()
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+        self._epoch = adapter.epoch()
         self.restarts = 0
 
-    def __iter__(self) -> "Feed":
+    def __iter__(self) -> "Cycle":
         return self
 
     def __next__(self) -> tuple[Any, Work]:
         item = next(self._epoch, None)
         if item is None:
-            if self._source.one_shot:
+            if self._adapter.one_shot:
                 raise StopIteration
             self.restarts += 1
-            self._epoch = self._source.epoch()
+            self._epoch = self._adapter.epoch()
             return next(self._epoch)
         return item
 
@@ -94,7 +94,7 @@ class Feed:
         item = next(self, None)
         if item is None:
             raise UsageError(
-                f"The loader ({self._source.name}) gave no batch, so there is nothing to measure. "
+                f"The loader ({self._adapter.name}) gave no batch, so there is nothing to measure. "
                 "Check that its dataset is not empty, nor smaller than a batch under drop_last."
             )
         return item

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 import torch.utils.data
 
-from xla_data._bench.loaders.base import Batches, Source, Work
-from xla_data._bench.loaders.stock import TorchSource
+from xla_data._bench.loaders.base import Adapter, Batches, Work
+from xla_data._bench.loaders.stock import TorchAdapter
+from xla_data._bench.loaders.traits import traits
 from xla_data._bench.loaders.variant import variant_of
-from xla_data._bench.loaders.wrapped import WrappedSource
+from xla_data._bench.loaders.wrapped import WrappedAdapter
 from xla_data._errors import UsageError
 from xla_data._loader.loader import DataLoader
 from xla_data._loader.stats import Handover
@@ -19,7 +20,7 @@ from xla_data._loader.stats import Handover
 _COPIED = ("sampler", "batch_sampler", "drop_last", "worker_init_fn", "pin_memory")
 
 
-class OurSource(Source):
+class OurAdapter(Adapter):
     name = "xla_data.DataLoader"
     ours = True
 
@@ -40,17 +41,23 @@ class OurSource(Source):
                 yield batch, work
 
     def settings(self) -> dict[str, Any]:
-        stats = self._loader.stats()
-        return {name: stats[name] for name in ("executor", "workers", "prefetch")}
+        loader, stats = self._loader, self._loader.stats()
+        reader = loader._source().reader(loader.collate_fn)
+        return {
+            **{name: stats[name] for name in ("executor", "workers", "prefetch")},
+            **traits(loader),
+            "native": reader.native,
+            "tunes_workers": loader._choose_workers(reader).tunes_count,
+        }
 
-    def variant(self, **arguments: Any) -> Source:
-        return OurSource(self._original, **arguments)
+    def variant(self, **arguments: Any) -> Adapter:
+        return OurAdapter(self._original, **arguments)
 
-    def host_side(self) -> tuple[Source, Any]:
+    def host_side(self) -> tuple[Adapter, Any]:
         serial = self.variant(num_workers=0, executor="auto", timeout=0, device=None)
         return serial, self._original._given["input_sharding"]
 
-    def stock_pair(self) -> Source:
+    def stock_pair(self) -> Adapter:
         loader, given = self._original, self._original._given
         if loader.device is not None and getattr(loader.device, "type", "") not in ("xla", "cpu"):
             raise UsageError(
@@ -68,7 +75,7 @@ class OurSource(Source):
         collate: Callable[[Any], Any] = loader.collate_fn
         if given["pad_last"]:
             collate, arguments["drop_last"] = _WithMask(collate), True
-        stock = TorchSource(
+        stock = TorchAdapter(
             torch.utils.data.DataLoader(
                 loader.dataset, num_workers=loader.num_workers, collate_fn=collate, **arguments
             )
@@ -76,7 +83,7 @@ class OurSource(Source):
         if loader.device is None or loader.device.type == "cpu":
             return stock
         uploading = {name: given[name] for name in ("input_sharding", "batches_per_execution")}
-        return WrappedSource(stock, loader.device, uploading, stock=True)
+        return WrappedAdapter(stock, loader.device, uploading, stock=True)
 
     def close(self) -> None:
         self._loader.close()

@@ -11,10 +11,10 @@ import torch.utils.data
 
 from xla_data import _randomness
 from xla_data._bench.batches import nbytes, rows
-from xla_data._bench.loaders.base import Batches, Source, Work
-from xla_data._bench.loaders.ours import OurSource
-from xla_data._bench.loaders.stock import TorchSource
-from xla_data._bench.loaders.wrapped import WrappedSource
+from xla_data._bench.loaders.base import Adapter, Batches, Work
+from xla_data._bench.loaders.ours import OurAdapter
+from xla_data._bench.loaders.stock import TorchAdapter
+from xla_data._bench.loaders.wrapped import WrappedAdapter
 from xla_data._errors import UsageError
 from xla_data._loader.loader import DataLoader
 from xla_data._sources.state import is_stateful
@@ -24,7 +24,7 @@ from xla_data._torch_compat.parallel_loader import MpDeviceLoader
 _PIPES = (torch.utils.data.IterDataPipe, torch.utils.data.MapDataPipe)
 
 
-class IterableSource(Source):
+class IterableAdapter(Adapter):
     """Anything else. The time in its `next()` is reading, unless our code inside says otherwise."""
 
     opaque = True
@@ -45,24 +45,24 @@ class IterableSource(Source):
 
 
 @contextmanager
-def open_source(loader: Any) -> Iterator[Source]:
-    """The loader as a source. On leaving, all that decides its next batch is put back."""
+def open_adapter(loader: Any) -> Iterator[Adapter]:
+    """The loader as an adapter. On leaving, all that decides its next batch is put back."""
     with ExitStack() as stack:
         # An unseeded shuffle draws its order from the global generators.
         stack.enter_context(_randomness.borrowed())
-        source = _recognise(loader, stack)
-        stack.callback(source.close)
-        yield source
+        adapter = _recognise(loader, stack)
+        stack.callback(adapter.close)
+        yield adapter
 
 
-def _recognise(loader: Any, stack: ExitStack) -> Source:
+def _recognise(loader: Any, stack: ExitStack) -> Adapter:
     kind = type(loader)
     stock = f"{kind.__module__}.{kind.__name__}" == (
         "torch_xla.distributed.parallel_loader.MpDeviceLoader"
     )
     if stock or kind is MpDeviceLoader:
         inner = _recognise(loader._loader, stack)
-        return WrappedSource(inner, loader._device, loader._parallel_loader_kwargs, stock=stock)
+        return WrappedAdapter(inner, loader._device, loader._parallel_loader_kwargs, stock=stock)
     if isinstance(loader, str | bytes | os.PathLike):
         raise UsageError(
             f"benchmark needs a loader, but got the path {loader!r:.200}. Pass a DataLoader over "
@@ -79,14 +79,14 @@ def _recognise(loader: Any, stack: ExitStack) -> Source:
     if isinstance(dataset, torch.utils.data.IterableDataset) and not copied:
         _keep_attributes(dataset, stack)
     if ours:
-        return OurSource(loader)
+        return OurAdapter(loader)
     _keep_samplers(loader, stack)
     # A subclass may do anything with its batches, so only torch's own class is opened up.
     if type(loader) is torch.utils.data.DataLoader and not isinstance(loader.dataset, _PIPES):
-        return TorchSource(loader)
+        return TorchAdapter(loader)
     if is_stateful(loader):
         stack.callback(loader.load_state_dict, copy.deepcopy(loader.state_dict()))
-    return IterableSource(loader)
+    return IterableAdapter(loader)
 
 
 def _keep_samplers(loader: Any, stack: ExitStack) -> None:

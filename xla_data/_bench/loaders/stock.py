@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from xla_data._bench.batches import nbytes, rows
-from xla_data._bench.loaders.base import Batches, Source, Work
+from xla_data._bench.loaders.base import Adapter, Batches, Work
+from xla_data._bench.loaders.traits import traits
 from xla_data._timing import Trace, stage
 
 
@@ -69,12 +70,12 @@ class _TimedIterable(_Proxy, IterableDataset[Any]):
 
 
 @dataclass
-class _Parcel:
+class _TimedBatch:
     batch: Any
     work: Work
 
-    def pin_memory(self) -> "_Parcel":
-        return _Parcel(pin_memory(self.batch), self.work)
+    def pin_memory(self) -> "_TimedBatch":
+        return _TimedBatch(pin_memory(self.batch), self.work)
 
 
 @dataclass
@@ -82,16 +83,16 @@ class _TimedCollate:
     collate: Callable[[Any], Any]
     batched: bool
 
-    def __call__(self, samples: Any) -> _Parcel:
+    def __call__(self, samples: Any) -> _TimedBatch:
         trace, _current.trace = _current.trace, Trace()
         count = len(samples) if self.batched and isinstance(samples, list) else None
         with trace, stage("collate"):
             batch = self.collate(samples)
         work = Work(trace.spans, count or rows(batch), nbytes(batch), os.getpid(), trace.counts)
-        return _Parcel(batch, work)
+        return _TimedBatch(batch, work)
 
 
-class TorchSource(Source):
+class TorchAdapter(Adapter):
     name = "torch.utils.data.DataLoader"
 
     def __init__(self, loader: DataLoader[Any], **changes: Any) -> None:
@@ -108,8 +109,8 @@ class TorchSource(Source):
 
     def epoch(self) -> Batches:
         _current.trace = Trace()
-        for parcel in self._loader:
-            yield parcel.batch, parcel.work
+        for timed in self._loader:
+            yield timed.batch, timed.work
 
     def settings(self) -> dict[str, Any]:
         workers = self._loader.num_workers
@@ -117,16 +118,17 @@ class TorchSource(Source):
             "executor": "process" if workers else "inline",
             "workers": workers,
             "prefetch": workers * (self._loader.prefetch_factor or 0),
+            **traits(self._original),
         }
 
-    def variant(self, **arguments: Any) -> Source:
+    def variant(self, **arguments: Any) -> Adapter:
         if arguments.get("num_workers", self._loader.num_workers):
             arguments.setdefault("prefetch_factor", self._loader.prefetch_factor or 2)
         else:
             arguments.update(prefetch_factor=None, persistent_workers=False, timeout=0)
-        return TorchSource(self._original, **arguments)
+        return TorchAdapter(self._original, **arguments)
 
-    def host_side(self) -> tuple[Source, Any]:
+    def host_side(self) -> tuple[Adapter, Any]:
         return self.variant(num_workers=0), None
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Measures an `MpDeviceLoader`, torch_xla's or ours, around any other source."""
+"""Measures an `MpDeviceLoader`, torch_xla's or ours, around any other adapter."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -6,22 +6,22 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from xla_data._bench.loaders.base import Batches, Source, Work
+from xla_data._bench.loaders.base import Adapter, Batches, Work
 from xla_data._timing import Span
 from xla_data._torch_compat.parallel_loader import MpDeviceLoader
 
 
-class _Tap:
-    """One pass over a source for the device loader to read, with the timings set aside in order."""
+class _Recorder:
+    """One epoch for the device loader to read, with the timings set aside in order."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
         self._works: deque[Work] = deque()
         self.error: Exception | None = None
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            with closing(self._source.epoch()) as epoch:
+            with closing(self._adapter.epoch()) as epoch:
                 for batch, work in epoch:
                     self._works.append(work)
                     yield batch
@@ -34,9 +34,9 @@ class _Tap:
         return replace(work, spans=[*work.spans, upload], waited=None)
 
 
-class WrappedSource(Source):
+class WrappedAdapter(Adapter):
     def __init__(
-        self, inner: Source, device: Any, arguments: dict[str, Any], *, stock: bool
+        self, inner: Adapter, device: Any, arguments: dict[str, Any], *, stock: bool
     ) -> None:
         self._inner, self._device, self._arguments, self._stock = inner, device, arguments, stock
         self.name = f"{'torch_xla' if stock else 'xla_data'} MpDeviceLoader on {inner.name}"
@@ -44,24 +44,24 @@ class WrappedSource(Source):
         self.batches_per_execution = arguments.get("batches_per_execution", 1)
 
     def epoch(self) -> Batches:
-        tap = _Tap(self._inner)
-        yield from self._stock_epoch(tap) if self._stock else self._our_epoch(tap)
-        if tap.error is not None:
-            raise tap.error
+        recorder = _Recorder(self._inner)
+        yield from self._stock_epoch(recorder) if self._stock else self._our_epoch(recorder)
+        if recorder.error is not None:
+            raise recorder.error
 
-    def _stock_epoch(self, tap: _Tap) -> Batches:
+    def _stock_epoch(self, recorder: _Recorder) -> Batches:
         from xla_data._devices.activity.stock_loader import TimedParallelLoader
 
-        with closing(TimedParallelLoader(tap, self._device, **self._arguments)) as loader:
+        with closing(TimedParallelLoader(recorder, self._device, **self._arguments)) as loader:
             for batch in loader.per_device_loader(self._device):
-                yield batch, tap.work(loader.uploads.popleft())
+                yield batch, recorder.work(loader.uploads.popleft())
 
-    def _our_epoch(self, tap: _Tap) -> Batches:
-        loader = MpDeviceLoader(tap, self._device, **self._arguments)
+    def _our_epoch(self, recorder: _Recorder) -> Batches:
+        loader = MpDeviceLoader(recorder, self._device, **self._arguments)
         try:
             batches = iter(loader)
             for batch in batches:
-                yield batch, tap.work(batches._loader._prefetchers[0].last_upload)
+                yield batch, recorder.work(batches._loader._prefetchers[0].last_upload)
         finally:
             loader.close()
             loader._wait_for_abandoned_passes()
@@ -74,19 +74,19 @@ class WrappedSource(Source):
             return self._arguments.get("device_prefetch_size", 8)
         return self._inner.burst()
 
-    def variant(self, **arguments: Any) -> Source | None:
+    def variant(self, **arguments: Any) -> Adapter | None:
         inner = self._inner.variant(**arguments)
-        return inner and WrappedSource(inner, self._device, self._arguments, stock=self._stock)
+        return inner and WrappedAdapter(inner, self._device, self._arguments, stock=self._stock)
 
-    def host_side(self) -> tuple[Source, Any]:
+    def host_side(self) -> tuple[Adapter, Any]:
         return self._inner.host_side()[0], self._arguments.get("input_sharding")
 
-    def stock_pair(self) -> Source | None:
+    def stock_pair(self) -> Adapter | None:
         inner = self._inner.stock_pair()
         if inner is None and self._stock:
             return None
         arguments = {name: x for name, x in self._arguments.items() if name != "pad_last"}
-        return WrappedSource(inner or self._inner, self._device, arguments, stock=True)
+        return WrappedAdapter(inner or self._inner, self._device, arguments, stock=True)
 
     def close(self) -> None:
         self._inner.close()

@@ -1,4 +1,4 @@
-"""The three runs, in an order that keeps each one honest.
+"""The three runs, in an order that keeps one from biasing the next.
 
 1. One batch is fetched and the loader stopped: the time to the first batch.
 2. The step runs alone on that batch. It compiles here, while no prefetch queue can fill up.
@@ -16,9 +16,9 @@ from typing import Any
 
 from xla_data._arguments import whole_number
 from xla_data._bench.batches import Signature, device_of, shallow_copy, signature
-from xla_data._bench.loaders.base import Feed, Source, Work
+from xla_data._bench.loaders.base import Adapter, Cycle, Work
 from xla_data._bench.measuring import usage
-from xla_data._bench.measuring.passes import Pass, Stepper, resident, run_pass
+from xla_data._bench.measuring.runs import Run, Stepper, resident, timed_run
 from xla_data._bench.measuring.simulated import SimulatedActivity
 from xla_data._devices.activity.protocol import Activity
 from xla_data._devices.activity.recorders import compiled_so_far, device_used_by, open_activity
@@ -29,7 +29,7 @@ from xla_data._timing import Stage
 WARM_UP = 4
 """Executions. A lazy optimizer's first two steps are graphs of their own."""
 
-LOCKSTEP_STEPS = 96
+REPLICA_STEPS = 96
 FEWEST_STEPS, MOST_STEPS = 24, 2000
 
 
@@ -60,7 +60,7 @@ class Options:
 
 @dataclass
 class Measurement:
-    source: Source
+    adapter: Adapter
     options: Options
     first_batch_seconds: float
     first_signature: Signature
@@ -69,11 +69,11 @@ class Measurement:
     rank: int = 0
     world_size: int = 1
     idle_method: str | None = None
-    step_alone: Pass | None = None
-    loader_alone: Pass | None = None
-    lead_in: Pass | None = None
+    step_alone: Run | None = None
+    loader_alone: Run | None = None
+    untimed: Run | None = None
     """The untimed steps before the joint run, if a shape changed: those compiles are no warm-up."""
-    together: Pass | None = None
+    together: Run | None = None
     warm_up_seconds: float = 0.0
     warm_up_compiles: int = 0
     warm_up_compile_seconds: float = 0.0
@@ -82,21 +82,21 @@ class Measurement:
     isolated: dict[Stage, float] = field(default_factory=dict)
 
     @property
-    def main(self) -> Pass:
+    def main(self) -> Run:
         """The run that the headline figures come from."""
         run = self.together or self.loader_alone
         assert run is not None
         return run
 
 
-def measure(source: Source, options: Options) -> Measurement:
+def measure(adapter: Adapter, options: Options) -> Measurement:
     start = monotonic()
-    with closing(Feed(source)) as feed:
-        batch, work = feed.first()
+    with closing(Cycle(adapter)) as cycle:
+        batch, work = cycle.first()
         first_batch = monotonic() - start
     device = device_of(batch)
     name = "jax" if is_jax(device) else str(device or "cpu")
-    result = Measurement(source, options, first_batch, signature(batch), device, name)
+    result = Measurement(adapter, options, first_batch, signature(batch), device, name)
     result.rank, result.world_size = find_rank(device)
 
     with ExitStack() as stack:
@@ -104,36 +104,36 @@ def measure(source: Source, options: Options) -> Measurement:
         if options.step is not None or options.step_ms is not None:
             stepper = _warm_up(result, batch, work, stack)
         del batch
-        feed = stack.enter_context(closing(Feed(source)))
-        if source.one_shot and stepper is not None:
+        cycle = stack.enter_context(closing(Cycle(adapter)))
+        if adapter.one_shot and stepper is not None:
             # Its batches may run out, so the run that matters most goes first.
-            _run_together(result, feed, stepper)
-            _run_loader(result, feed)
+            _run_together(result, cycle, stepper)
+            _run_loader(result, cycle)
         else:
-            _start(source, feed)
+            _start(adapter, cycle)
             if options.alone or stepper is None:
-                _run_loader(result, feed)
+                _run_loader(result, cycle)
             if stepper is not None:
-                _run_together(result, feed, stepper)
-        result.restarts = feed.restarts
+                _run_together(result, cycle, stepper)
+        result.restarts = cycle.restarts
         result.peak_memory = usage.peak_memory()
     if (result.loader_alone if stepper is None else result.together) is None:
         raise UsageError(
-            f"The loader ({source.name}) ran out of batches during the warm-up. Pass the loader "
+            f"The loader ({adapter.name}) ran out of batches during the warm-up. Pass the loader "
             "itself rather than an iterator over it, so that it can be restarted."
         )
     return result
 
 
-def joint_rate(source: Source, options: Options) -> float:
+def joint_rate(adapter: Adapter, options: Options) -> float:
     """Samples per second of loader and step together, or of the loader if there is no step."""
-    run = measure(source, replace(options, alone=False)).main
-    return sum(tick.work.samples for tick in run.ticks) / run.seconds
+    run = measure(adapter, replace(options, alone=False)).main
+    return sum(record.work.samples for record in run.records) / run.seconds
 
 
 def _warm_up(result: Measurement, batch: Any, work: Work, stack: ExitStack) -> Stepper:
     """Compiles the step on a resident batch, then times it there."""
-    options, per_execution = result.options, result.source.batches_per_execution
+    options, per_execution = result.options, result.adapter.batches_per_execution
     start, (compiles, compile_seconds) = monotonic(), compiled_so_far()
     step = options.step or (lambda batch: None)
     activity: Activity
@@ -150,8 +150,8 @@ def _warm_up(result: Measurement, batch: Any, work: Work, stack: ExitStack) -> S
 
     stepper = Stepper(activity, step, per_execution, activity.name.startswith(("xla", "jax")))
     batches = resident(batch, work)
-    run_pass(batches, (WARM_UP - 1) * per_execution, stepper)
-    period = run_pass(batches, per_execution, stepper).period
+    timed_run(batches, (WARM_UP - 1) * per_execution, stepper)
+    period = timed_run(batches, per_execution, stepper).period
     compiled = compiled_so_far()
     result.warm_up_seconds = monotonic() - start
     result.warm_up_compiles = max(0, compiled[0] - compiles)
@@ -159,61 +159,61 @@ def _warm_up(result: Measurement, batch: Any, work: Work, stack: ExitStack) -> S
 
     if options.alone:
         count = _count(result, period, options.seconds / 2, per_execution)
-        result.step_alone = run_pass(batches, count, stepper)
+        result.step_alone = timed_run(batches, count, stepper)
     return stepper
 
 
-def _start(source: Source, feed: Feed) -> None:
+def _start(adapter: Adapter, cycle: Cycle) -> None:
     """Gets past the start of the workers."""
-    if not source.one_shot:
-        next(feed, None)  # only now does the source know how many workers it chose
-        for _ in range(_round_up(WARM_UP, source.burst()) - 1):
-            next(feed, None)
+    if not adapter.one_shot:
+        next(cycle, None)  # only now does the adapter know how many workers it chose
+        for _ in range(_round_up(WARM_UP, adapter.burst()) - 1):
+            next(cycle, None)
 
 
-def _run_loader(result: Measurement, feed: Feed) -> None:
-    options, burst = result.options, result.source.burst()
+def _run_loader(result: Measurement, cycle: Cycle) -> None:
+    options, burst = result.options, result.adapter.burst()
 
     def enough(batches: int, seconds: float) -> bool:
         fewest = FEWEST_STEPS if seconds < 2 * options.seconds else WARM_UP
         return batches % burst == 0 and batches >= fewest and seconds >= options.seconds / 2
 
     if options.steps is None:
-        run = run_pass(feed, 10 * MOST_STEPS, enough=enough)
+        run = timed_run(cycle, 10 * MOST_STEPS, enough=enough)
     else:
-        run = run_pass(feed, _round_up(options.steps, burst))
-    result.loader_alone = run if run.ticks else None
+        run = timed_run(cycle, _round_up(options.steps, burst))
+    result.loader_alone = run if run.records else None
 
 
-def _run_together(result: Measurement, feed: Feed, stepper: Stepper) -> None:
+def _run_together(result: Measurement, cycle: Cycle, stepper: Stepper) -> None:
     # Replicas may choose different worker counts, and must still take equal numbers of steps.
-    burst = result.source.burst() if result.world_size == 1 else 8
+    burst = result.adapter.burst() if result.world_size == 1 else 8
     unit = math.lcm(burst, stepper.per_execution)
     # A loader that launches every few batches keeps its own count, which we cannot match.
     launch = stepper.per_execution == 1
-    lead_in = run_pass(feed, _round_up(2 * stepper.per_execution, unit), stepper, launch=launch)
-    result.warm_up_seconds += lead_in.seconds
-    if any(shapes != result.first_signature for shapes in lead_in.signatures):
-        result.lead_in = lead_in
+    untimed = timed_run(cycle, _round_up(2 * stepper.per_execution, unit), stepper, launch=launch)
+    result.warm_up_seconds += untimed.seconds
+    if any(shapes != result.first_signature for shapes in untimed.signatures):
+        result.untimed = untimed
     else:
-        result.warm_up_compiles += len(lead_in.observed.compiles)
-        result.warm_up_compile_seconds += sum(b - a for a, b in lead_in.observed.compiles)
+        result.warm_up_compiles += len(untimed.observed.compiles)
+        result.warm_up_compile_seconds += sum(b - a for a, b in untimed.observed.compiles)
 
-    earlier = [run for run in (result.step_alone, result.loader_alone, lead_in) if run]
+    earlier = [run for run in (result.step_alone, result.loader_alone, untimed) if run]
     count = _count(result, max(run.period for run in earlier), result.options.seconds, unit)
-    run = run_pass(feed, count, stepper, launch=launch)
-    result.together = run if run.ticks else None
+    run = timed_run(cycle, count, stepper, launch=launch)
+    result.together = run if run.records else None
     if not launch:
         stepper.activity.end_step()
 
 
 def _count(result: Measurement, period: float, seconds: float, unit: int) -> int:
-    """Steps to run. It is fixed beforehand: the host runs ahead, so it cannot watch a clock."""
+    """Steps to run. It is fixed beforehand: the host runs ahead, so a timer would not do."""
     if result.options.steps is not None:
         return _round_up(result.options.steps, unit)
     if result.world_size > 1:
         # A replica that took one step more than the others would hang in its collectives.
-        return _round_up(LOCKSTEP_STEPS, unit)
+        return _round_up(REPLICA_STEPS, unit)
     fewest = FEWEST_STEPS if FEWEST_STEPS * period < 5 * seconds else 2 * WARM_UP
     return _round_up(min(max(round(seconds / period), fewest), MOST_STEPS), unit)
 

@@ -1,4 +1,4 @@
-"""A stand-in for hardware that the user does not have yet."""
+"""A simulated device."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ RUN_AHEAD = 4
 
 
 class SimulatedActivity:
-    """An `Activity` whose every step takes a fixed time, behind the host's back and on no CPU."""
+    """An `Activity` whose every step takes a fixed time, asynchronously and on no CPU."""
 
     method = "simulated"
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from xla_data._bench import wording
 from xla_data._bench.rendering.timeline import Event, Timeline
 from xla_data._bench.wording import Data, number
+from xla_data._errors import printable
 
 _COLOURS = {
     "read": "#0072b2",
@@ -41,7 +42,7 @@ svg { width: 100%; font-size: 12px; fill: #566070 }
 """
 
 
-def render(data: Data, lanes: Timeline) -> str:
+def render(data: Data, tracks: Timeline) -> str:
     verdict = data["verdict"]
     name: str = data["bottleneck"]
     colour = _COLOURS[{"device": "execute", "host": "step"}.get(name, name)]
@@ -64,7 +65,7 @@ def render(data: Data, lanes: Timeline) -> str:
 <h1>{_text(verdict["summary"])}</h1><p>{_text(verdict["evidence"])}</p>
 <p><b>Gain:</b> {_text(wording.gain(data))}. <b>Change:</b> {_text(verdict["fix"])}</p></header>
 <div class="figures">{"".join(f"<div><b>{x}</b><small>{y}</small></div>" for x, y in tiles)}</div>
-{_timeline(lanes)}
+{_timeline(tracks)}
 {"<h2>Findings</h2>" + _table(findings) if findings else ""}
 <h2>Stages</h2>{_stages(data)}
 <h2>Details</h2>{_table([*details, *(("Note", note) for note in data["notes"])])}
@@ -73,7 +74,7 @@ def render(data: Data, lanes: Timeline) -> str:
 
 
 def _text(text: str) -> str:
-    return html.escape(wording.printable(text))
+    return html.escape(printable(text))
 
 
 def _table(rows: Iterable[tuple[str, str]]) -> str:
@@ -95,19 +96,19 @@ def _stages(data: Data) -> str:
     return f"<table>{''.join(rows)}</table>"
 
 
-def _timeline(lanes: Timeline) -> str:
+def _timeline(tracks: Timeline) -> str:
     """Some steps from the middle of the run: all of them would be too thin to see."""
-    loop = lanes["training loop"]
+    loop = tracks["training loop"]
     steps = (loop[-1].step or 0) + 1
     first = max(0, (steps - _STEPS_SHOWN) // 2)
-    turns = [event for event in loop if first <= (event.step or 0) < first + _STEPS_SHOWN]
-    start, end = turns[0].start, turns[-1].end
+    iterations = [event for event in loop if first <= (event.step or 0) < first + _STEPS_SHOWN]
+    start, end = iterations[0].start, iterations[-1].end
     if steps <= _STEPS_SHOWN:
-        end = max(events[-1].end for events in lanes.values())
+        end = max(events[-1].end for events in tracks.values())
     scale = _PLOT / max(end - start, 1e-9)
 
-    hidden = [name for name in lanes if name.startswith("worker")][_WORKERS_SHOWN:]
-    shown = {name: events for name, events in lanes.items() if name not in hidden}
+    hidden = [name for name in tracks if name.startswith("worker")][_WORKERS_SHOWN:]
+    shown = {name: events for name, events in tracks.items() if name not in hidden}
     parts, used = [], set()
     for row, (name, events) in enumerate(shown.items()):
         y = row * _ROW
@@ -132,7 +133,7 @@ def _timeline(lanes: Timeline) -> str:
 
 
 def _visible(events: list[Event], start: float, end: float, pixel: float) -> list[Event]:
-    """The events in view. Specks that start within a pixel of the last of their kind join it."""
+    """The events in view. Tiny ones that start within a pixel of the last of their kind join it."""
     kept: list[Event] = []
     latest: dict[str, int] = {}
     for event in events:
@@ -150,7 +151,7 @@ def _visible(events: list[Event], start: float, end: float, pixel: float) -> lis
 def _box(event: Event, y: int, start: float, end: float, scale: float) -> str:
     left, right = max(event.start, start), min(event.end, end)
     step = "" if event.step is None else f", step {event.step + 1}"
-    # A hairline is left off each box, so that steps that touch can be told apart.
+    # Each box is half a pixel short, so that steps that touch can be told apart.
     width = max((right - left) * scale - 0.5, 0.6)
     return (
         f'<rect x="{_LEFT + (left - start) * scale:.1f}" y="{y}" width="{width:.1f}" height="19" '

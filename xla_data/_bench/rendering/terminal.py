@@ -4,6 +4,7 @@ import textwrap
 
 from xla_data._bench import wording
 from xla_data._bench.wording import Data, number
+from xla_data._errors import printable
 
 WIDTH = 100
 _LABEL = 12
@@ -41,7 +42,7 @@ def render(data: Data) -> str:
 def _rows(rows: list[tuple[str, str]]) -> str:
     return "\n".join(
         textwrap.fill(
-            wording.printable(text),
+            printable(text),
             WIDTH,
             initial_indent=label.ljust(_LABEL),
             subsequent_indent=" " * _LABEL,

@@ -31,6 +31,20 @@ def test_our_loader_goes_on_from_the_middle_of_its_epoch():
     assert got + values(batches) + values(measured) == expected
 
 
+@pytest.mark.parametrize("endless", [False, True])
+def test_a_loader_with_steps_is_measured_and_keeps_its_place(endless):
+    def loader():
+        dataset = xd.as_dataset(Numbers(20))
+        dataset = dataset.stream().map(dict) if endless else dataset
+        return xd.DataLoader(dataset, 2, shuffle=True, seed=3, steps=5, num_workers=0)
+
+    measured = loader()
+    data = xd.benchmark(measured, planted.quick_step, steps=8, isolate=True).to_dict()
+    assert (data["steps"], data["batch_size"]) == (8, 2)
+    assert data["stages"]["read"]["isolated_ms"] > 0
+    assert values(measured) == values(loader())
+
+
 @pytest.mark.parametrize("kind", [torch.utils.data.DataLoader, xd.DataLoader])
 @pytest.mark.parametrize("own_generator", [False, True])
 def test_a_shuffle_is_the_one_that_would_have_come(kind, own_generator):
@@ -146,7 +160,7 @@ def test_an_error_that_the_stock_loader_would_swallow_is_raised():
         ([1], {"step": "train"}, "Pass a function"),
         ([1], {"step_ms": float("nan")}, "above zero"),
         ([1], {"step": print, "step_ms": 1}, "not both"),
-        ([1], {"step": abs, "eager": True}, "never fuses"),
+        ([1], {"step": abs, "eager": True}, "runs on cpu"),
     ],
 )
 def test_what_cannot_be_measured_is_refused(loader, arguments, message):

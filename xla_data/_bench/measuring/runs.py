@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any, NamedTuple
 
 from xla_data._bench.batches import Signature, shallow_copy, signature
@@ -12,22 +12,24 @@ from xla_data._bench.measuring import usage
 from xla_data._devices.activity.protocol import Activity, Interval, Observed
 
 
-class Tick(NamedTuple):
-    """One turn of the loop."""
+class StepRecord(NamedTuple):
+    """One iteration of the training loop."""
 
     asked: float
     got: float
     ended: float
     """When the step had returned and was launched. It may still be executing."""
     work: Work
+    handover: float = 0.0
+    """CPU seconds that this thread spent in `next()`."""
 
 
 @dataclass(frozen=True)
-class Pass:
+class Run:
     """From a moment when the device had finished everything to the next such moment."""
 
     window: Interval
-    ticks: list[Tick]
+    records: list[StepRecord]
     cpu_seconds: float
     observed: Observed = field(default_factory=Observed)
     signatures: list[Signature] = field(default_factory=list)
@@ -39,7 +41,7 @@ class Pass:
 
     @property
     def period(self) -> float:
-        return self.seconds / max(len(self.ticks), 1)
+        return self.seconds / max(len(self.records), 1)
 
 
 @dataclass
@@ -68,24 +70,25 @@ def resident(batch: Any, work: Work) -> Iterator[tuple[Any, Work]]:
         yield shallow_copy(batch), free
 
 
-def run_pass(
+def timed_run(
     batches: Iterator[tuple[Any, Work]],
     count: int,
     stepper: Stepper | None = None,
     *,
     launch: bool = True,
     enough: Callable[[int, float], bool] | None = None,
-) -> Pass:
+) -> Run:
     """Takes up to `count` batches, or stops once `enough(batches, seconds)`.
 
     `launch=False` leaves it to the loader to end the steps.
     """
     cpu_before = usage.cpu_seconds()
-    ticks: list[Tick] = []
+    records: list[StepRecord] = []
     signatures: list[Signature] = []
     start = asked = monotonic()
+    own_cpu = thread_time()
     for batch, work in itertools.islice(batches, count):
-        got = monotonic()
+        got, handover = monotonic(), thread_time() - own_cpu
         if work.waited is not None:
             asked = max(asked, got - work.waited)
         if stepper is not None:
@@ -94,13 +97,13 @@ def run_pass(
             stepper(batch, launch=launch)
         del batch  # so that its device memory is free before the next one is asked for
         ended = monotonic()
-        ticks.append(Tick(asked, got, ended, work))
-        if enough is not None and enough(len(ticks), ended - start):
+        records.append(StepRecord(asked, got, ended, work, handover))
+        if enough is not None and enough(len(records), ended - start):
             break
-        asked = ended
+        asked, own_cpu = ended, thread_time()
     if stepper is not None:
         stepper.activity.wait()
     end = monotonic()
     cpu = max(0.0, usage.cpu_seconds() - cpu_before)
     observed = Observed() if stepper is None else stepper.activity.take()
-    return Pass((start, end), ticks, cpu, observed, signatures)
+    return Run((start, end), records, cpu, observed, signatures)
