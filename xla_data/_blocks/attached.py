@@ -51,7 +51,7 @@ class AttachedRows:
             has_all = self._rows >= table.counts[~table.in_place].sum()
             if has_all:
                 firsts = table.blocks.edges[:-1][~table.in_place[table.blocks.files]]
-                has_all = (self.core.tags(firsts) >= 0).all()
+                has_all = bool((self.core.tags(firsts) >= 0).all())
             self._has_all = has_all = bool(has_all)
         return has_all
 

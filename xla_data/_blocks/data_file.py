@@ -85,7 +85,7 @@ class OpenDataFile(DataFile):
     def sibling(self, name: str) -> DataFile | None:
         self.has_read_sibling = True
         file = self._copies.storage.find(f"{self.url.rpartition('/')[0]}/{name}")
-        return file and self._closing.enter_context(OpenDataFile(self._copies, file))
+        return self._closing.enter_context(OpenDataFile(self._copies, file)) if file else None
 
     def fetch(self, ranges: Sequence[tuple[int, int]]) -> None:
         """Downloads these ranges at once, unless the whole file is on this host."""

@@ -114,7 +114,7 @@ class Fetcher:
 
     def own_capacity(self) -> tuple[int, bool]:
         """Its part of a cache that other datasets of this process use too, and whether all fit."""
-        others = (each() for each in _fetchers.valuerefs())  # type: ignore[attr-defined]
+        others = (each() for each in _fetchers.valuerefs())
         sizes = {
             each.table.first_url: each._total_bytes
             for each in others

@@ -129,10 +129,11 @@ def decode(data: bytes, where: str, file: StoredFile, *, whole: bool = True) -> 
     facts = read_facts(data, where)
     if facts is None or facts["file"] != [file.size, file.version]:
         return None
-    rows, offsets = facts["rows"], None
+    rows = facts["rows"]
     sizes = data[facts_length(data) : -_CRC.size]
     if whole and data[facts_length(data) + len(sizes) :] != _CRC.pack(zlib.crc32(sizes)):
         return None
+    offsets: Offsets | None = None
     if "stride" in facts:
         offsets = range(
             facts["start"], facts["start"] + facts["stride"] * rows + 1, facts["stride"]

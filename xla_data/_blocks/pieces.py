@@ -4,13 +4,14 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from xla_data._blocks.attached import AttachedRows, Attachment, source_of
 from xla_data._blocks.copies import stamped
 from xla_data._blocks.fetcher import MEMORY_BYTES, Copy, Fetcher, Plan
+from xla_data._blocks.format import RecordFormat
 from xla_data._blocks.index_file import Offsets
 from xla_data._blocks.indexes import REQUESTS_AT_ONCE, SCANS_AT_ONCE, Indexes
 from xla_data._blocks.table import Piece, Table
@@ -26,7 +27,7 @@ class Pieces:
 
     def __init__(self, indexes: Indexes, table: Table, plan: Plan) -> None:
         self._indexes, self._table, self._copies = indexes, table, indexes.copies
-        self._format: Any = indexes.copies.format
+        self._format = cast(RecordFormat, indexes.copies.format)
         self.attached = AttachedRows(table, self._format.framed)
         self.fetcher = Fetcher(table, self._copies.cache, plan, self._fetch)
         self._verified: set[int] = set()

@@ -33,7 +33,9 @@ def command(
     """Show which dataset reads these files, with their counts, sizes and first records."""
     reader = reader_of(paths)
     options: dict[str, Any] = {"columns": columns, "length": length, "dtype": dtype}
-    open_paths = functools.partial(open_dataset, reader=reader, **options)
+    open_paths: Callable[[list[str]], FileDataset] = functools.partial(
+        open_dataset, reader=reader, **options
+    )
     if reader == TFRECORD:
         report, lines = inspect_records.report_on(paths, verify, samples), inspect_records.lines
     else:

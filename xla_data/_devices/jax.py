@@ -37,7 +37,8 @@ class JaxBackend:
         shardings = _shardings_in(device)
         self._first: Any = next(filter(None, shardings))
         needed = host_share(device, batch_dim)
-        hosts = len({one.process_index for one in self._first.device_set})
+        devices: set[Any] = self._first.device_set
+        hosts = len({one.process_index for one in devices})
         self._share = Share() if needed is None else rows_held(share, needed, hosts)
         # Batches of many shapes must not grow this without end.
         self._layout = functools.lru_cache(4096)(functools.partial(_layout, self._share, batch_dim))

@@ -5,11 +5,12 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.utils.data
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
+from typing_extensions import TypeVar
 
 from xla_data import _randomness
 from xla_data._arguments import whole_number
@@ -36,7 +37,7 @@ from xla_data._torch_compat.epoch_sampler import EpochSampler
 from xla_data._torch_compat.samplers import Samplers
 from xla_data._torch_compat.stock_wrapper import StockWrapper
 
-T_co = TypeVar("T_co", covariant=True)
+T_co = TypeVar("T_co", covariant=True, default=Any)
 
 # What a copy of a loader makes anew: threads, workers, the device's handle, and caches.
 _NOT_COPIED = (

@@ -236,7 +236,8 @@ class _Cursor:
 
     def _replay(self, saved: Progress, batches: int) -> None:
         """Reads the first batches again, and refuses other samples than they held before."""
-        name, found = type(self._dataset).__name__, ()
+        name = type(self._dataset).__name__
+        found: Sequence[Sequence[int]] = ()
         hugging_face.forget_loaded_state(self._dataset)
         with progress(f"Replaying {name}", batches) as advance:
             self._iterate()

@@ -112,8 +112,8 @@ class ColumnarFormat(Format):
         batch = dict.fromkeys(self._names)
         if self._numbers:
             selection = _core.select_rows([block.numbers for block in blocks], which, rows)
-            fields: list[Any]
-            *fields, nulls = _core.transpose(selection, self._widths)
+            fields: list[Any] = _core.transpose(selection, self._widths)
+            nulls = fields.pop()
             masks: Any = [None] * len(fields)
             if nulls.any():
                 masks = np.unpackbits(nulls.reshape(len(rows), -1), 1, bitorder="little").T != 0

@@ -80,7 +80,7 @@ class BucketedDataset(Dataset):
     def __repr__(self) -> str:
         return f"bucket({self._source!r}, {self._widths.tolist()})"
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+    def __getitems__(self, indices: Sequence[int] | Indices) -> list[Any]:
         checked = checked_indices(indices, len(self))
         return self._padded(checked, self._key_for(checked))
 
