@@ -1,8 +1,10 @@
 """Reads the rows of a `Format`, whose blocks are decoded into the cache once and then mapped."""
 
 import functools
+import os
+import tempfile
+import threading
 from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,10 +12,12 @@ import numpy as np
 from xla_data._blocks.copies import stamped
 from xla_data._blocks.data_file import OpenDataFile
 from xla_data._blocks.failures import naming
-from xla_data._blocks.fetcher import MEMORY_BYTES, Copy, Fetcher, Plan, Unit
+from xla_data._blocks.fetcher import Copy, Fetcher, Plan, Unit
 from xla_data._blocks.format import BlockInfo, Format
 from xla_data._blocks.indexes import SCANS_AT_ONCE, Indexes
 from xla_data._blocks.table import Piece, Table
+from xla_data._errors import XlaDataError
+from xla_data._native import _core
 from xla_data._order.order import Indices
 from xla_data._parallel import in_parallel
 from xla_data._storage.file_cache import key_of
@@ -25,7 +29,7 @@ _MOST_LOADED = 8192
 
 
 class BlockReader:
-    """One for each process. Threads share it without a lock: a race only repeats work.
+    """One for each process, shared by its threads.
 
     A loaded block is pinned in the cache, since its format holds views of the mapping.
     """
@@ -37,8 +41,8 @@ class BlockReader:
         self._cache = indexes.copies.cache
         self.fetcher = Fetcher(table, self._cache, plan, self._fetch)
         self._loaded: dict[int, Any] = {}
-        self._in_memory: dict[int, int] = {}
-        """The sizes of the loaded blocks that the cache had no room for."""
+        self._decoding: dict[tuple[int, int], threading.Lock] = {}
+        """For blocks that the cache has no room for. By process, as a fork may find one held."""
         self._last_read = np.zeros(len(table.blocks.sizes), np.int64)
         self._clock = 0
 
@@ -48,7 +52,7 @@ class BlockReader:
 
     def end_pass(self) -> None:
         if not self._keeps_all():
-            self._loaded, self._in_memory = {}, {}
+            self._loaded = {}
 
     def read(
         self, rows: Indices, consume: Callable[[Sequence[Any], Indices, Indices], Result]
@@ -78,14 +82,14 @@ class BlockReader:
             else:
                 loaded[number] = self._load(number, piece, copy.pin)
 
-        def decode_to_memory(number: int) -> None:
-            data = with_second_try(lambda: b"".join(self._decoded(pieces[number])))
-            self._in_memory[number] = len(data)
-            loaded[number] = self._load(number, pieces[number], data)
+        def load_uncached(number: int) -> None:
+            piece, key = pieces[number], (os.getpid(), number)
+            with self._decoding.setdefault(key, threading.Lock()):
+                if (block := self._loaded.get(number)) is None:
+                    block = self._load(number, piece, with_second_try(lambda: self._spill(piece)))
+                loaded[number] = block
 
-        in_parallel(
-            functools.partial(self.fetcher.counted, decode_to_memory), uncached, SCANS_AT_ONCE
-        )
+        in_parallel(functools.partial(self.fetcher.counted, load_uncached), uncached, SCANS_AT_ONCE)
         if uncached and self.fetcher.plan.unit is Unit.UNPLANNED:
             self.fetcher.warn_once()
         return [loaded[number] for number in numbers.tolist()]
@@ -106,14 +110,20 @@ class BlockReader:
         numbers = np.array(list(self._loaded), np.int64)
         age = self._clock - self._last_read[numbers]
         old = numbers[age > self._table.idle_rows + len(wanted)].tolist()
-        memory = 0
-        for number in numbers[np.argsort(age)].tolist():
-            memory += self._in_memory.get(number, 0)
-            if memory > MEMORY_BYTES and number in self._in_memory:
-                old.append(number)
         for number in set(old).difference(wanted.tolist()):
-            with suppress(KeyError):
-                del self._loaded[number], self._in_memory[number]
+            self._loaded.pop(number, None)
+
+    def _spill(self, piece: Piece) -> Any:
+        """The decoded block in a nameless temporary file, or in memory if the disk is full."""
+        try:
+            with tempfile.TemporaryFile() as file:
+                file.writelines(self._decoded(piece))
+                file.flush()
+                return _core.map_file(file.fileno(), file.tell(), True)
+        except OSError as error:
+            if isinstance(error, XlaDataError):
+                raise
+        return b"".join(self._decoded(piece))
 
     def _info(self, piece: Piece) -> tuple[int, BlockInfo]:
         """The block's number in its file, and what the index says of it."""

@@ -24,7 +24,7 @@ from xla_data._storage.sizes import format_size
 from xla_data._timing import Trace, count
 
 MEMORY_BYTES = 1 << 30
-"""What a process keeps of the inflated files or decoded blocks that the cache has no room for."""
+"""What a process keeps of the inflated files that the cache has no room for."""
 ENTRY_BYTES = 512
 """What the cache spends on a piece beyond its size, roughly."""
 _MOST_BUDGET_BYTES = 16 << 20
