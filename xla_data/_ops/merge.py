@@ -13,6 +13,9 @@ from xla_data._timing import stage
 Parts = Sequence[tuple[Indices, Any]]
 """For each dataset, the rows that it fills, and what it read for them."""
 
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+"""torch cannot index the unsigned types."""
+
 
 class UnlikeError(Exception):
     """The batches do not show how they fit together, so their samples must."""
@@ -46,7 +49,10 @@ def _merged(parts: Parts, order: Indices) -> Any:
         and (value.shape[1:], value.dtype) == (first.shape[1:], first.dtype)
         for value in values
     ):
-        return torch.cat(values).index_select(0, torch.from_numpy(order))
+        joined, places = torch.cat(values), torch.from_numpy(order)
+        if signed := _SIGNED.get(first.dtype):
+            return joined.view(signed).index_select(0, places).view(first.dtype)
+        return joined.index_select(0, places)
     # A list holds either rows that do not stack, or the fields of tuples.
     as_fields = all(
         isinstance(value, list | tuple)
