@@ -52,6 +52,8 @@ def test_inspect_takes_image_folders_and_token_files(tmp_path, save):
     assert "input_ids: int64[2] [7, 8]" in run("inspect", path.with_suffix(""))
     bare = save("bare.bin", np.arange(200, 212, dtype="u2").tobytes())
     assert run("inspect", bare, "--dtype", "uint16", "--length", 4, "--json")["records"] == 3
+    assert run("inspect", bare, "--dtype", "uint16", "--json")["records"] == 12
+    assert "JsonlDataset" in run("inspect", save("named-anyhow.gz", gzip.compress(b'{"a": 1}')))
 
 
 def test_sorted_large_blocks_get_a_call_that_shuffles_them(tmp_path, save, monkeypatch):

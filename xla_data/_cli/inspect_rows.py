@@ -39,7 +39,7 @@ def report_on(
 
     def add(paths: list[str]) -> None:
         dataset, first = open_paths(paths), 0
-        for file, count in zip(dataset._files, dataset._shard_counts().tolist(), strict=True):
+        for file, count in zip(dataset._files, dataset._table.counts.tolist(), strict=True):
             report["files"].append({"url": file.url, "stored_bytes": file.size, "records": count})
             if verify:
                 attempt(file.url, _read, dataset, first, first + count, advance)

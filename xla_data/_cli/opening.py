@@ -4,12 +4,14 @@ from contextlib import suppress
 from typing import Any
 
 from xla_data._blocks.dataset import FileDataset
+from xla_data._blocks.format import BaseFormat
 from xla_data._errors import NotFoundError, UsageError
 from xla_data._formats import datasets
 from xla_data._formats.recognise import HEAD_BYTES, recognise
 from xla_data._formats.tfrecord.dataset import TFRecordDataset
 from xla_data._storage.data_files import DataFiles
 from xla_data._storage.files import StoredFile
+from xla_data._storage.inflate import PIECE_BYTES, InflateError, inflate
 from xla_data._storage.store import Storage
 
 TFRECORD, IMAGES = "TFRecordDataset", "vision.ImageFolder"
@@ -37,10 +39,18 @@ def data_files(paths: list[str]) -> list[StoredFile]:
 def reader_of(paths: list[str]) -> str:
     """The name of the dataset for the first of these files. Unknown content counts as TFRecords."""
     for file in data_files(paths[:1])[:_FILES_TRIED]:
-        head = Storage().read(file, 0, HEAD_BYTES)
-        if (kind := recognise(head, file.url)) and kind.reader:
+        if (kind := recognise(_inflated_head(file), file.url)) and kind.reader:
             return kind.reader
     return TFRECORD
+
+
+def _inflated_head(file: StoredFile) -> bytes:
+    head = Storage().read(file, 0, HEAD_BYTES)
+    if compression := BaseFormat().compression(head, file.url):
+        with suppress(InflateError):
+            start = Storage().read(file, 0, PIECE_BYTES)  # bzip2 gives nothing for less.
+            return next(inflate([start], compression, file.url), head)[:HEAD_BYTES]
+    return head
 
 
 def open_dataset(
@@ -67,5 +77,9 @@ def open_dataset(
                 f"{paths[0]} holds images. Name only the folder above the class folders."
             )
         return ImageFolder(paths[0], **options)
+    if reader == "TokenDataset" and not length:
+        with suppress(UsageError):
+            return datasets.TokenDataset(paths, **given, **options)
+        given["length"] = 1  # The files mark no documents, so each token counts as a record.
     kind = TFRecordDataset if reader == TFRECORD else getattr(datasets, reader)
     return kind(paths, **given, **options)

@@ -96,7 +96,7 @@ def recognise(head: bytes, url: str = "") -> FileKind | None:
     text = head.removeprefix(codecs.BOM_UTF8).lstrip()
     if text[:14].lower().startswith((b"<!doctype html", b"<html", b"<?xml")):
         return _other("a web page or XML text", "A download probably failed: fetch the file again.")
-    return _JSON_LINES if text.startswith(b"{") else _other("a text file")
+    return _JSON_LINES if text.startswith((b"{", b"[{")) else _other("a text file")
 
 
 def wrong_format(url: str, head: bytes, expected: str) -> CorruptRecordError:

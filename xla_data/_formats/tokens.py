@@ -84,8 +84,8 @@ class TokenFormat(RecordFormat):
             raise wrong_format(file.url, head, "a token file")
         if self._dtype is None:
             raise UsageError(
-                f"{file.url} has no header and no Megatron .idx, so the type of its tokens is "
-                'unknown. Pass it, as in dtype="uint16" for nanoGPT\'s files.'
+                f"{file.url} has no header and no Megatron .idx, so TokenDataset cannot tell the "
+                'type of its tokens. Pass it, as in dtype="uint16" (--dtype uint16) for nanoGPT.'
             )
         if file.size % self._dtype.itemsize:
             raise CorruptRecordError(

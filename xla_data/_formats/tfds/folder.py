@@ -81,7 +81,7 @@ def from_tfds(
         dataset = FileDataset(
             files, format, cache=cache, index_dir=index_dir, storage_options=storage_options
         )
-        _check_counts(files, dataset._shard_counts().tolist(), counts)
+        _check_counts(files, dataset._table.counts.tolist(), counts)
     if [piece.stop - piece.start for piece in pieces] == counts:
         return dataset
     firsts = dict(zip(shards, itertools.accumulate(counts, initial=0), strict=False))
