@@ -138,3 +138,9 @@ def test_what_cannot_be_written_is_refused(source, message, tmp_path):
     with pytest.raises(xd.XlaDataError, match=message):
         xd.write(source, tmp_path / "train@2")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["", "train-*", "train.parquet", "train@2.jsonl.gz"])
+def test_a_name_that_is_not_for_tfrecords_is_refused(name, tmp_path):
+    with pytest.raises(xd.XlaDataError, match="Name the shards"):
+        xd.write(numbered(8), tmp_path / name)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -30,6 +31,7 @@ from xla_data._storage.files import PathLike, normalize, redact
 from xla_data._storage.patterns import expand
 from xla_data._storage.store import Storage
 
+_OTHER_FORMATS = (".parquet", ".arrow", ".json", ".jsonl", ".tar", ".npy", ".array_record")
 _BATCH_ROWS, _BATCH_BYTES = 2048, 8 << 20
 _LEAST_RUN_BYTES = 64 << 20
 _RANGE_BYTES = 256 << 10
@@ -60,6 +62,7 @@ def write(
     """
     source, storage = as_dataset(dataset), Storage(storage_options)
     urls, seed = expand(normalize(path)), whole_number("seed", seed)
+    _check_name(urls[0])
     one_of("executor", executor, EXECUTORS)
     workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
     if not len(source):
@@ -93,6 +96,16 @@ def write(
         REQUESTS_AT_ONCE,
     )
     return [redact(url) for url in urls]
+
+
+def _check_name(url: str) -> None:
+    if os.path.isdir(url) or "*" in url:
+        cause = "it is a folder or a pattern"
+    elif url.removesuffix(".gz").endswith(_OTHER_FORMATS):
+        cause = "write() makes TFRecords, but this ending is another format's"
+    else:
+        return
+    raise UsageError(f"Cannot write {redact(url)}: {cause}. Name the shards, as in 'out/train@8'.")
 
 
 @dataclass(frozen=True)
