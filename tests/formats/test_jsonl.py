@@ -117,3 +117,10 @@ def test_a_default_stands_in_for_a_missing_key(save):
         {"n": 1, "s": "x"},
         {"n": -1, "s": None},
     ]
+
+
+def test_megabytes_of_blank_lines_are_counted(save):
+    data = b'{"a": [{}]}\n\f' + b"\n" * 2_000_000 + b' {"a": []}\n'
+    assert rows(xd.JsonlDataset(save("a.jsonl", data))) == [{"a": [{}]}, {"a": []}]
+    with pytest.raises(xd.XlaDataError, match="line 2000003"):
+        xd.JsonlDataset(save("b.jsonl", data + b"{"))

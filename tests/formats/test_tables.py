@@ -1,8 +1,11 @@
 """Parquet and Arrow, against what pyarrow reads from the same files."""
 
+import contextlib
 import datetime
 import decimal
 import io
+import os
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -221,3 +224,84 @@ def test_encoded_numbers_keep_their_nulls(save):
     assert plain(xd.ArrowDataset(path, specs).read(range(4))) == {
         name: [5, 5, -1, 7] for name in specs
     }
+
+
+def test_arrow_files_of_polars():
+    """Their schema has no size before it, so they hold no stream. This one is by Polars 2.2."""
+    dataset = xd.ArrowDataset(Path(__file__).with_name("polars.arrow"))
+    assert rows(dataset) == [
+        {"a": 1, "s": "x", "l": [1], "c": "u"},
+        {"a": 2, "s": "y" * 30, "l": [2, 3], "c": "v"},
+        {"a": 3, "s": None, "l": [], "c": "u"},
+    ]
+
+
+@pytest.mark.parametrize("deltas", [False, True])
+def test_a_batch_needs_only_the_dictionaries_that_hold_for_it(deltas, save):
+    words = [str(n) for n in range(20)]
+    table = pa.concat_tables(
+        pa.table(
+            {
+                "same": pa.array(["a"]).dictionary_encode(),
+                "growing": pa.DictionaryArray.from_arrays([n], words[: n + 1]),
+            }
+        )
+        for n in range(20)
+    )
+    options = pa.ipc.IpcWriteOptions(emit_dictionary_deltas=deltas)
+    dataset = xd.ArrowDataset(save("a.arrow", arrow(table, options=options)))
+    assert rows(dataset) == table.to_pylist()
+    assert len(dataset._indexes.facts[0].blocks[-1].ranges) == (23 if deltas else 4)
+
+
+def test_an_arrow_stream_cut_between_batches_is_an_error(save):
+    data = arrow(pa.table({"a": [1, 2]}))[:-8]
+    with pytest.raises(xd.XlaDataError, match=r"a\.arrow is cut short"):
+        xd.ArrowDataset(save("a.arrow", data))
+
+
+def test_arrow_streams_joined_with_cat_are_an_error(save):
+    with pytest.raises(xd.XlaDataError, match="goes on after"):
+        xd.ArrowDataset(save("a.arrow", arrow(pa.table({"a": [1, 2]})) * 2))
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_a_mutated_arrow_file_gives_rows_or_our_error(new, save):
+    data = arrow(pa.table({"c": pa.array(["a", "b"]).dictionary_encode()}), 1, new)
+    rng = np.random.default_rng(0)
+    for number in range(60):
+        mutated = bytearray(data)
+        mutated[rng.integers(len(data))] = rng.integers(256)
+        with contextlib.suppress(xd.XlaDataError):
+            rows(xd.ArrowDataset(save(f"{number}.arrow", mutated)))
+
+
+def test_a_repeated_text_is_decoded_in_small_pieces(save, tmp_path, monkeypatch):
+    monkeypatch.setattr("xla_data._formats.tables.parquet._PIECE_BYTES", 100_000)
+    dataset = xd.ParquetDataset(save("a.parquet", parquet(pa.table({"s": ["x" * 1000] * 1000}))))
+    assert dataset[999] == {"s": "x" * 1000}
+    assert max(map(len, dataset._reader._loaded[0].others["s"].array.chunks)) <= 100
+
+
+@pytest.mark.filterwarnings("ignore:The cache at")
+def test_without_room_in_the_cache_a_row_group_is_still_downloaded_once(bucket, tmp_path):
+    table = pa.table({"id": range(4000), "pad": [os.urandom(200) for _ in range(4000)]})
+    bucket.put("a.parquet", data := parquet(table, row_group_size=500))
+    dataset = xd.ParquetDataset("gs://bucket/a.parquet", cache=xd.FileCache(tmp_path, 100))
+    loader = xd.DataLoader(dataset, 100, shuffle=True, num_workers=4, executor="thread")
+    assert sorted(n for batch in loader for n in batch["id"].tolist()) == list(range(4000))
+    assert bucket.bytes_sent < 1.3 * len(data)
+
+
+def test_unsigned_columns_mix(save):
+    table = pa.table({"n": pa.array([1, 2], pa.uint16())})
+    parts = [xd.ParquetDataset(save(f"{name}.parquet", parquet(table))) for name in "ab"]
+    assert sorted(next(iter(xd.DataLoader(xd.mix(parts, [1, 1]), 4)))["n"].tolist()) == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_an_arrow_file_is_downloaded_once_for_its_index_and_an_epoch(new, bucket, tmp_path):
+    bucket.put("a.arrow", data := arrow(pa.table({"n": np.arange(60_000)}), 20_000, new))
+    dataset = xd.ArrowDataset("gs://bucket/a.arrow", cache=xd.FileCache(tmp_path))
+    assert sum(len(batch["n"]) for batch in xd.DataLoader(dataset, 10_000)) == 60_000
+    assert bucket.bytes_sent < 1.1 * len(data)

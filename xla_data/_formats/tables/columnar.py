@@ -74,16 +74,13 @@ class ColumnarFormat(Format):
         return -(-len(self._numbers) // 8)
 
     def decode(self, info: BlockInfo, file: DataFile) -> Iterator[bytes | memoryview]:
+        _check_size(file, info.decoded_bytes or 0)
         pieces, total = self._record_batches(info, file), 0
         for columns, encode in (self._numbers, self._packed), (self._others, _streamed):
             if not columns:
                 continue
             for data in encode(_counted(pieces([each.name for each in columns]), info.rows)):
-                if (total := total + len(data)) > MAX_BLOCK_BYTES:
-                    raise CorruptRecordError(
-                        f"{file.url} has a row group or record batch that decodes to more than "
-                        f"the limit of {MAX_BLOCK_BYTES:,} bytes. Write it in smaller ones."
-                    )
+                _check_size(file, total := total + len(data))
                 yield data
 
     def _packed(self, batches: Iterable[pa.RecordBatch]) -> Iterator[bytes | memoryview]:
@@ -127,6 +124,14 @@ class ColumnarFormat(Format):
 
     def read_samples(self, blocks: Sequence[_Block], which: Integers, rows: Integers) -> list[Any]:
         return samples_of(self.read(blocks, which, rows))
+
+
+def _check_size(file: DataFile, size: int) -> None:
+    if size > MAX_BLOCK_BYTES:
+        raise CorruptRecordError(
+            f"{file.url} has a row group or record batch that decodes to more than the limit of "
+            f"{MAX_BLOCK_BYTES:,} bytes. Write it in smaller ones."
+        )
 
 
 def _counted(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:

@@ -59,7 +59,7 @@ class JsonlFormat(RecordFormat):
         _check_start(file.url, file.read(HEAD_BYTES))
         offsets, gaps, blank = array("q"), [], 0
         kinds: dict[str, dict[str, int]] = {}
-        for number, (start, line) in enumerate(_lines(file), 1):
+        for number, start, line in _lines(file):
             if line.startswith(codecs.BOM_UTF8):  # Also after files were joined with cat.
                 start, line = start + len(codecs.BOM_UTF8), line[len(codecs.BOM_UTF8) :]
             if not line or line.isspace():
@@ -114,7 +114,7 @@ class JsonlFormat(RecordFormat):
             # repeated key or half a surrogate pair.
             with contextlib.suppress(ValueError):
                 return self._read_with_arrow(records)
-        rows = [json.loads(line.rstrip(codecs.BOM_UTF8 + b" \t\r\n")) for line in records]
+        rows = [json.loads(line.rstrip(codecs.BOM_UTF8 + b" \t\r\n\v\f")) for line in records]
         return {
             column.name: column.from_rows([row.get(column.name) for row in rows])
             for column in self._columns
@@ -156,21 +156,23 @@ def _check_start(url: str, head: bytes) -> None:
         raise wrong_format(url, head, "JSON Lines")
 
 
-def _lines(file: DataFile) -> Iterator[tuple[int, bytes]]:
-    """Each line's offset and bytes. Only a line feed ends one: U+2028 may stand in a string."""
-    start, number, pieces = 0, 1, list[bytes]()
+def _lines(file: DataFile) -> Iterator[tuple[int, int, bytes]]:
+    """Each line's number, offset and bytes. Only a line feed ends one, and U+2028 does not."""
+    number, start, pieces = 1, 0, list[bytes]()
     for chunk in file.chunks():
+        if chunk.isspace() and not pieces and (end := chunk.rfind(b"\n") + 1):
+            number, start, chunk = number + chunk.count(b"\n"), start + end, chunk[end:]
         *lines, rest = chunk.split(b"\n")
         for line in lines:
             if pieces:
                 line, pieces = b"".join([*pieces, line]), []
-            yield start, line
-            start, number = start + len(line) + 1, number + 1
-        pieces.append(rest)
+            yield number, start, line
+            number, start = number + 1, start + len(line) + 1
+        pieces += [rest] if rest else []
         if sum(map(len, pieces)) > MAX_LINE_BYTES:
             cause = f"it is longer than the limit of {MAX_LINE_BYTES:,} bytes. Split the document"
             raise _bad_line(file.url, number, cause)
-    yield start, b"".join(pieces)
+    yield number, start, b"".join(pieces)
 
 
 def _parse(line: bytes, url: str, number: int) -> dict[str, Any]:

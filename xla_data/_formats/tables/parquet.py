@@ -18,6 +18,7 @@ from xla_data._storage.data_files import DataFiles
 _MAGIC = b"PAR1"
 _PIECE_BYTES = 8 << 20
 """A row group is decoded in pieces of about this size, so that memory does not grow with it."""
+_FIRST_PIECE_ROWS, _MOST_PIECE_ROWS = 64, 1 << 16
 
 
 class ParquetFormat(ColumnarFormat):
@@ -53,14 +54,19 @@ class ParquetFormat(ColumnarFormat):
             pre_buffer=False,
             page_checksum_verification=True,
         )
-        size = max(1, _PIECE_BYTES * info.rows // max(info.decoded_bytes or 0, 1))
 
         def pieces(names: list[str]) -> Iterator[pa.RecordBatch]:
             # By number, since pyarrow takes a dot in a name for a step into a struct.
             paths = enumerate(reader.reader.column_paths)
             leaves = [number for number, path in paths if path[0] in names]
-            rows = min(size, info.rows, 1 << 16)
-            return iter(reader.reader.iter_batches(rows, [info.meta], leaves, use_threads=False))
+            # The footer gives encoded sizes, in which a repeated text counts once. So the size of
+            # each piece follows from the one before it.
+            size = _PIECE_BYTES * info.rows // max(info.decoded_bytes or 0, 1)
+            rows = min(max(size, 1), _FIRST_PIECE_ROWS)
+            for batch in reader.reader.iter_batches(rows, [info.meta], leaves, use_threads=False):
+                yield batch
+                size = _PIECE_BYTES * len(batch) // max(batch.get_total_buffer_size(), 1)
+                reader.reader.set_batch_size(min(max(size, 1), _MOST_PIECE_ROWS))
 
         return pieces
 
