@@ -20,6 +20,7 @@ from typer.testing import CliRunner
 
 import xla_data as xd
 from tests.datasets.cached.sources import Rows, assert_same, everything
+from tests.formats import files
 from tests.streams import corpus
 from tests.support import gcs
 from tests.support.ray_cluster import add_node, ray_cluster
@@ -96,6 +97,20 @@ def test_a_filter_is_evaluated_on_the_nodes(cluster, shards):
 
     odd = xd.TFRecordDataset(shards, {"x": xd.Int64()}).filter(is_odd_on_a_node, executor="ray")
     assert odd.read(range(len(odd)))["x"].tolist() == list(range(1, 40, 2))
+
+
+def test_formats_are_read_and_written_on_the_nodes(cluster, tmp_path):
+    kinds = ("parquet", "json.gz", "tar")
+    parts = [
+        files.KINDS[kind][2](files.write_numbered(kind, tmp_path / kind, [9, 3])) for kind in kinds
+    ]
+    dataset = xd.concat(parts).map(lambda s: {"id": int(s.get("id", s.get("cls")))})
+    options = {"batch_size": 6, "shuffle": True, "seed": 1}
+    assert_same(epochs(dataset, executor="ray", **options), epochs(dataset, **options))
+    shards = xd.write(dataset, tmp_path / "out/train@3", shuffle=True, executor="ray")
+    ids = xd.TFRecordDataset(shards, {"id": xd.Int64()}).read(range(36))["id"].tolist()
+    assert sorted(ids) == sorted([*range(12)] * 3)
+    assert ids != [*range(12)] * 3
 
 
 class Noisy(Rows):
