@@ -108,8 +108,6 @@ class Flow(IterableDataset):
 
 
 class Counting(IterableDataset):
-    same_on_all_ranks = True
-
     def __init__(self, length):
         self.length = length
         self.read = []

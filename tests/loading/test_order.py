@@ -92,8 +92,6 @@ def test_a_seeded_loader_still_reads_whole_batches_through_getitems():
 
 
 class Shuffling(data.IterableDataset):
-    same_on_all_ranks = True
-
     def __iter__(self):
         yield from np.random.permutation(24).tolist()
 

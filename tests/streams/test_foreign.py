@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from datetime import timedelta
 
 import pytest
 import torch
@@ -209,21 +210,25 @@ def test_a_wrapped_stream_gets_a_new_shuffle_in_each_epoch_and_resumes(tmp_path,
         assert list(map(values_of, resumed)) == list(map(values_of, batches))
 
 
-def test_ranks_that_cannot_compare_their_samples_are_refused():
-    def second_rank(dataset):
-        return list(
-            map(values_of, xd.DataLoader(dataset, global_batch_size=4, rank=1, world_size=2))
-        )
+def test_ranks_without_a_process_group_compare_their_samples(monkeypatch, tmp_path):
+    def read(dataset, rank):
+        loader = xd.DataLoader(dataset, global_batch_size=4, rank=rank, world_size=2)
+        return list(map(values_of, loader))
 
     from datasets.distributed import split_dataset_by_node
 
-    dataset = Wrapper(range(8))
-    with pytest.raises(xd.XlaDataError, match="same_on_all_ranks = True"):
-        second_rank(dataset)
+    monkeypatch.setenv("XLA_DATA_CACHE", str(tmp_path))
+    monkeypatch.setattr("xla_data._torch_compat.rank_agreement._ARRIVAL", timedelta())
+    same, alone = Wrapper(range(8)), Wrapper(range(10, 18))
+    assert [read(same, 0), read(same, 1)] == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]]
+    read(Wrapper(range(0, 16, 2)), 0)
+    for other in (Wrapper(range(1, 16, 2)), Wrapper(range(14, -1, -2)), alone, alone):
+        with pytest.raises(xd.XlaDataError, match=r"batch_size in its place.*same_on_all_ranks"):
+            read(other, 1)
     with pytest.raises(xd.XlaDataError, match="split_dataset_by_node"):
-        second_rank(split_dataset_by_node(rows(), 1, 2))
-    dataset.same_on_all_ranks = True
-    assert second_rank(dataset) == [[2, 3], [6, 7]]
+        read(split_dataset_by_node(rows(), 1, 2), 1)
+    alone.same_on_all_ranks = True
+    assert read(alone, 1) == [[12, 13], [16, 17]]
 
 
 def test_two_processes_compare_their_samples_and_gather_their_states(tmp_path):

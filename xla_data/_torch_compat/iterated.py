@@ -28,7 +28,7 @@ from xla_data._sources.protocol import (
 from xla_data._sources.state import State
 from xla_data._torch_compat import hugging_face
 from xla_data._torch_compat.iterable import IterableReader, Opening, Progress, has_own_state
-from xla_data._torch_compat.rank_agreement import RankAgreement, agreement_for
+from xla_data._torch_compat.rank_agreement import RankAgreement
 
 
 class IteratedSource(Source):
@@ -50,6 +50,7 @@ class IteratedSource(Source):
         self._copies = copies
         self._persistent = persistent
         self._epoch_numbers = hugging_face.EpochNumbers(dataset)
+        self._agreement = RankAgreement(dataset, batching)
         self._carried = [Progress()] * copies
         """What each worker has at the start of its next epoch, if it persists."""
         self._resumed_midway = False
@@ -58,7 +59,7 @@ class IteratedSource(Source):
         return IterableReader(self._dataset, collate_fn, self._batching)
 
     def open(self, start: Start, workers: WorkerLayout) -> Epoch:
-        agreement = agreement_for(self._dataset, self._batching)
+        self._agreement.begin_pass()
         saved = from_json(start.cursor or {})
         resumed = "base_seed" in saved
         if resumed:
@@ -87,7 +88,7 @@ class IteratedSource(Source):
             "pipe_seed": pipe_seed,
             "epochs": self._epoch_numbers.get(),
         }
-        epoch = _IteratedEpoch(start, first, openings, self._carried, agreement)
+        epoch = _IteratedEpoch(start, first, openings, self._carried, self._agreement)
         # Like torch's, a loader without workers calls the dataset's __iter__ within its own.
         if isinstance(workers.inline_reader, IterableReader):
             workers.inline_reader.open(openings.pop(0))
@@ -149,7 +150,7 @@ class _IteratedEpoch(Epoch):
         first: dict[str, Any],
         openings: dict[int, Opening],
         carried: list[Progress],
-        agreement: RankAgreement | None,
+        agreement: RankAgreement,
     ) -> None:
         super().__init__(start, first["base_seed"])
         self._first = {"turn": 0, "workers": [[] for _ in openings], **first}
@@ -172,8 +173,7 @@ class _IteratedEpoch(Epoch):
         worker, progress = task.worker or 0, outcome.progress
         if outcome.error is not None:
             return
-        if self._agreement is not None:
-            self._agreement.compare(self.start.epoch, worker, progress.batches, progress.checksums)
+        self._agreement.compare(self.start.epoch, worker, progress.batches, progress.checksums)
         if not outcome.exhausted:
             outcome.step = self._step = self._step + 1
             self._progress[worker] = progress

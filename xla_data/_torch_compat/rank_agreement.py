@@ -1,11 +1,12 @@
 """Checks that all ranks read the same sequence from an iterable that `global_batch_size` shards.
 
-Ranks compare digests in the store of `torch.distributed`. A collective would hang a job in which
-one rank alone looks at a batch.
+Ranks compare digests in the store of `torch.distributed`, or without one in a folder of their
+host. A collective would hang a job in which one rank alone looks at a batch.
 """
 
 import contextlib
-import zlib
+import hashlib
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -13,61 +14,68 @@ import torch.distributed as dist
 
 from xla_data._errors import UsageError
 from xla_data._sources.batching import Batching
+from xla_data._storage.file_cache import cache_root
 from xla_data._torch_compat import hugging_face
 from xla_data._torch_compat.checksums import Checksums
 
 _COMPARED_BATCHES = (1, 16, 256, 4096, 65536)
-_ARRIVAL = timedelta(seconds=10)
-"""A rank that comes later than this makes the comparison on its own."""
+_ARRIVAL = timedelta(seconds=15)
+"""How long a rank waits for others to come to the same batch."""
 _GRACE = timedelta(seconds=2)
+_POLL_SECONDS = 0.02
+_KEPT_SECONDS = 3600
 
 _USE_BATCH_SIZE = "If it gives each rank its own samples, pass batch_size in its place."
 
 
-def agreement_for(dataset: Any, batching: Batching) -> "RankAgreement | None":
-    """Refuses a dataset that shards itself, or might while the ranks have no way to find out."""
-    name, ranks = type(dataset).__name__, batching.world_size
-    if ranks == 1:
-        return None
-    if hugging_face.is_split_by_node(dataset):
-        raise UsageError(
-            f"global_batch_size would shard {name} again after split_dataset_by_node, and most "
-            "rows would be lost. Remove split_dataset_by_node, or keep it and pass batch_size."
-        )
-    if getattr(dataset, "same_on_all_ranks", False):
-        return None
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() >= ranks:
-        return RankAgreement(name, batching.rank, ranks)
-    raise UsageError(
-        f"With global_batch_size, each rank reads all of {name} and keeps a slice, which loses "
-        "samples if it shards or shuffles itself by rank, and without a torch.distributed process "
-        "group the ranks cannot check that. If it gives all ranks the same sequence, set "
-        f"dataset.same_on_all_ranks = True, or call init_process_group(). {_USE_BATCH_SIZE}"
-    )
-
-
 class RankAgreement:
-    """For one epoch."""
-
-    def __init__(self, name: str, rank: int, world_size: int) -> None:
-        self._name, self._rank, self._world_size = name, rank, world_size
+    def __init__(self, dataset: Any, batching: Batching) -> None:
+        self._dataset, self._name = dataset, type(dataset).__name__
+        self._rank, self._world_size = batching.rank, batching.world_size
         self._compared: set[tuple[int, int]] = set()
+        # Rank 0 does not wait, so that one process can run the ranks one after another.
+        self._confirmed = self._rank == 0
+
+    def begin_pass(self) -> None:
+        self._compared = set()
+        if self._world_size > 1 and hugging_face.is_split_by_node(self._dataset):
+            raise UsageError(
+                f"global_batch_size would shard {self._name} again after split_dataset_by_node, "
+                "and most rows would be lost. Remove split_dataset_by_node, or keep it and pass "
+                "batch_size."
+            )
 
     def compare(self, epoch: int, worker: int, batch: int, checksums: Checksums) -> None:
-        """Raises if another rank came to the same batch and had read other samples."""
-        if batch not in _COMPARED_BATCHES or (worker, batch) in self._compared:
+        """Raises unless the other ranks had read the same samples when they came to this batch."""
+        if self._world_size == 1 or getattr(self._dataset, "same_on_all_ranks", False):
+            return
+        has_group = dist.is_available() and dist.is_initialized()
+        in_group = has_group and dist.get_world_size() >= self._world_size
+        is_due = batch in _COMPARED_BATCHES if in_group else not self._compared
+        if not is_due or (worker, batch) in self._compared:
             return
         self._compared.add((worker, batch))
         place = f"epoch {epoch}, worker {worker}, batch {batch}"
-        if self._differs(place, zlib.crc32(str([list(each) for each in checksums]).encode())):
+        read = repr([self._name, self._world_size, place, *map(list, checksums)])
+        digest = hashlib.sha256(read.encode()).hexdigest()[:32]
+        if in_group and self._differs_in_group(place, digest):
             raise UsageError(
                 f"Rank {self._rank} read other samples from {self._name} than another rank did "
                 f"({place}), so slicing them by global_batch_size would lose some and repeat "
                 f"others. Give all ranks the same files, seed and num_workers. {_USE_BATCH_SIZE} "
                 "If only its augmentations differ, set dataset.same_on_all_ranks = True."
             )
+        if not in_group and not self._confirmed_on_host(digest):
+            raise UsageError(
+                f"With global_batch_size, each rank reads all of {self._name} and keeps a slice, "
+                "which loses samples if it shards or shuffles itself by rank, and no other rank on "
+                f"this host has read the same samples as rank {self._rank}. {_USE_BATCH_SIZE} If "
+                "it gives all ranks the same sequence, set dataset.same_on_all_ranks = True, or "
+                "call torch.distributed.init_process_group() so that hosts can compare."
+            )
 
-    def _differs(self, place: str, digest: int) -> bool:
+    def _differs_in_group(self, place: str, digest: str) -> bool:
+        """A rank that comes too late for the others makes the comparison on its own."""
         prefix, ranks = f"xla_data/{self._name}/{place}", range(self._world_size)
         store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
         agreeing = [f"digest/{digest}/{other}" for other in ranks]
@@ -85,3 +93,22 @@ class RankAgreement:
             store.wait(agreeing, _GRACE)
             return False
         return arrived
+
+    def _confirmed_on_host(self, digest: str) -> bool:
+        """Leaves an empty file named for the digest, and waits for that of another rank."""
+        folder = cache_root() / "ranks"
+        own = folder / f"{digest}-{self._rank}"
+        for file in folder.glob("*"):
+            with contextlib.suppress(OSError):
+                if file.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                    file.unlink()
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            own.touch()
+        deadline = time.monotonic() + _ARRIVAL.total_seconds()
+        while not self._confirmed and {*folder.glob(f"{digest}-*")} <= {own}:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        self._confirmed = True
+        return True
