@@ -82,3 +82,9 @@ def test_verify_agrees_with_a_dataset_about_a_shard_cut_between_records(tmp_path
     assert problem["url"] == paths[2]
     with pytest.raises(xd.XlaDataError, match=paths[2]):
         xd.TFRecordDataset(tmp_path)
+
+
+def test_inspect_names_a_missing_shard_of_json_lines(tmp_path):
+    (tmp_path / "a-00000-of-00002.jsonl").write_text('{"id": 0}\n')
+    with pytest.raises(xd.XlaDataError, match=r"missing: .*a-00001-of-00002\.jsonl"):
+        run("inspect", tmp_path, "--verify")

@@ -114,6 +114,9 @@ def test_a_shard_cut_at_a_records_end_contradicts_its_index(tmp_path, index):
     os.truncate(paths[1], 3 * len(record(0)))
     with pytest.raises(xd.XlaDataError, match=r"t-00001-of-00003 .*xla-data index"):
         xd.TFRecordDataset(data, **options)
+    if index == "text":
+        with pytest.raises(xd.XlaDataError, match=r"t-00001-of-00003 contradicts"):
+            xd.TFRecordStream(data)
 
     write_set(data, [2, 2, 2])
     with pytest.warns(XlaDataWarning, match="Ignoring") if index == "text" else nullcontext():

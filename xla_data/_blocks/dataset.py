@@ -18,7 +18,7 @@ from xla_data._blocks.indexes import Indexes, format_key
 from xla_data._blocks.lookahead import BlockLookahead
 from xla_data._blocks.records import BatchRecords, RecordReader
 from xla_data._blocks.table import Table
-from xla_data._errors import StorageError, UsageError, XlaDataError
+from xla_data._errors import StorageError, UsageError, XlaDataError, printable
 from xla_data._fingerprint.keys import code_fingerprint
 from xla_data._native import _core
 from xla_data._ops.columns import as_batch, as_samples, check_rows
@@ -109,7 +109,7 @@ class FileDataset(Dataset):
 
     def __repr__(self) -> str:
         where = self._files[0].url if len(self._files) == 1 else f"{len(self._files)} files"
-        return f"<{type(self).__name__} of {len(self)} records in {where}>"
+        return f"<{type(self).__name__} of {len(self)} records in {printable(where)}>"
 
     def _samples(self, indices: Indices, rng_key: RngKey) -> list[Any]:
         if not len(indices):

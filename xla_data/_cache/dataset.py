@@ -21,7 +21,7 @@ from xla_data._cache.store import Damage, Found
 from xla_data._cache.torch_xla_store import TorchXlaStore
 from xla_data._cache.warn_once import WarnOnce
 from xla_data._cache.watch import SourceWatch
-from xla_data._errors import CorruptRecordError, NotFoundError, StorageError, UsageError
+from xla_data._errors import CorruptRecordError, NotFoundError, StorageError, UsageError, printable
 from xla_data._fingerprint.digest import fingerprint
 from xla_data._fingerprint.keys import survey
 from xla_data._native import _core
@@ -102,7 +102,7 @@ class CachedDataset(Dataset):
         return self._manifest.length
 
     def __repr__(self) -> str:
-        return f"<CachedDataset of {len(self)} samples in {self._folder}>"
+        return f"<CachedDataset of {len(self)} samples in {printable(self._folder)}>"
 
     def warmup(
         self,

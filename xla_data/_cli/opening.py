@@ -1,6 +1,5 @@
 """Opens files of any format with the right dataset, for the commands."""
 
-from contextlib import suppress
 from typing import Any
 
 from xla_data._blocks.dataset import FileDataset
@@ -12,12 +11,14 @@ from xla_data._formats.tfrecord.dataset import TFRecordDataset
 from xla_data._storage.data_files import DataFiles
 from xla_data._storage.files import StoredFile
 from xla_data._storage.inflate import PIECE_BYTES, InflateError, inflate
+from xla_data._storage.shard_sets import MissingShardError
 from xla_data._storage.store import Storage
 
 TFRECORD, IMAGES = "TFRecordDataset", "vision.ImageFolder"
 TABLES = ("ParquetDataset", "ArrowDataset", "JsonlDataset")
 _FILES_TRIED = 3
-_OTHER_DATA = (
+_KINDS = (
+    DataFiles(),
     DataFiles("data", (".json", ".jsonl", ".ndjson", ".npy")),
     DataFiles("data", recursive=True),
 )
@@ -27,13 +28,15 @@ def data_files(paths: list[str]) -> list[StoredFile]:
     """JSON and NumPy files count only where there are no others, which they may describe."""
     storage = Storage()
     named = datasets.token_files(paths, storage)
-    try:
-        return storage.resolve(named)
-    except NotFoundError:
-        for kinds in _OTHER_DATA:
-            with suppress(NotFoundError):
-                return storage.resolve(named, kinds)
-        raise
+    errors = []
+    for kinds in _KINDS:
+        try:
+            return storage.resolve(named, kinds)
+        except MissingShardError:
+            raise
+        except NotFoundError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def reader_of(paths: list[str]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 _COMPRESSED = re.compile(r"\.(gz|gzip|zlib|zst|zstd|bz2|xz|lz4)$")
 _NEVER_DATA = re.compile(
     r"\..*|.*~|.*_\$folder\$|.*:zone\.identifier|thumbs\.db"
-    r"|readme|licen[cs]e|notice|metadata|manifest|(commit_)?success|done|checksums|\w*(md5|sha\d+)sums?"
+    r"|readme|licen[cs]e(-\w+)?|notice|makefile|metadata|manifest|(commit_)?success|done|checksums|\w*(md5|sha\d+)sums?"
     r"|(dataset_infos?|dataset_dict|state|features|_?metadata|_?manifest|config|schema|sizes)\.json"
     r"|(.*[._-])?(index|stats)\.json|.*[._-](tf|xd)?(index|idx)\.np[yz]"
     r"|cache-[0-9a-f]{16}.*\.arrow",  # What Hugging Face's `map` leaves beside a dataset.
@@ -16,7 +16,8 @@ _SIDE_SUFFIX = re.compile(
     r"([._-](tf|xd)?(index|idx)"
     r"|\.(json|jsonl|pbtxt|textproto|proto|spec|schema|meta|metadata|info|stats|vocab|labels"
     r"|txt|md|rst|html|pdf|csv|tsv|log|yaml|yml|toml|ini|cfg|xml|py|sh|ipynb|pkl|pickle|npy|npz|dvc"
-    r"|crc|crc32c?|md5|sha\d+|lock|done|success|tmp|gstmp|tempstate\d*|_copying_|inprogress|bak|orig))$"
+    r"|crc|crc32c?|md5|sha\d+|lock|done|success|tmp|gstmp|tempstate\d*|_copying_|inprogress|bak|orig"
+    r"|swp|aria2|sig|asc|out|png|jpe?g|model|count|offsets|sqlite3?))$"
 )
 _RECORD_NAME = re.compile(r"\.tfrec|\.record|-of-\d")
 _TOOL_FOLDER = re.compile(

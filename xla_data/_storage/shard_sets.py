@@ -16,6 +16,10 @@ _NAME = re.compile(r"(.*\D|)(\d{1,9})([-_]of[-_])(\d{1,9})(\D.*|)", re.ASCII | r
 _HASH = re.compile(r"-[0-9a-f]{16,}")
 
 
+class MissingShardError(NotFoundError):
+    """A pattern matches files, but not the whole of their set."""
+
+
 class _Shard(NamedTuple):
     folder: str
     prefix: str
@@ -99,7 +103,7 @@ def _refuse_gaps(
         names = missing([0]) + names
     if names:
         shown = ", ".join(f"{model.folder}/{_HASH.sub('-*', name)}" for name in names[:3])
-        raise NotFoundError(
+        raise MissingShardError(
             f"{pattern} matches {len(present):,} of a set of {total:,} shards, and these are "
             f"missing: {shown}{' and more' * (len(names) > 3)}. Finish writing or copying them. "
             "To read part of a set, pass a list of its files, or a pattern that matches only those."

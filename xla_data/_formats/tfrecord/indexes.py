@@ -179,6 +179,19 @@ def publish_index(storage: Storage, url: str, offsets: Integers) -> None:
             stream.write(text_index.render(offsets))
 
 
+def check_for_cut_shards(storage: Storage, files: Sequence[StoredFile]) -> None:
+    """For a reader that needs no index: a shard that was cut between two records looks whole."""
+    shards = list(filter(in_a_set, files))
+
+    def is_cut(found: tuple[int, StoredFile]) -> bool:
+        return text_index.reaches_past(storage, found[1], shards[found[0]])
+
+    if any(
+        in_parallel(is_cut, list(text_index.find(storage, shards, {}).items()), REQUESTS_AT_ONCE)
+    ):
+        check_against_indexes(storage, shards)
+
+
 def check_against_indexes(
     storage: Storage, files: Sequence[StoredFile], index_dir: PathLike | None = None
 ) -> None:

@@ -103,6 +103,15 @@ def read(storage: Storage, text: StoredFile, file: StoredFile) -> Integers:
         raise UnusableIndexError(f"it cannot be read ({error})") from None
 
 
+def reaches_past(storage: Storage, text: StoredFile, file: StoredFile) -> bool:
+    """Whether the last line ends beyond the file. It reads no more of the index than that."""
+    try:
+        start, size = map(int, storage.read(text, max(text.size - 64, 0), text.size).split()[-2:])
+    except (ValueError, StorageError):
+        return False
+    return start + size > file.size
+
+
 def warn_of_unusable(problems: Mapping[str, str]) -> None:
     """One warning for all the indexes, given as reasons by URL, that were set aside."""
     if problems:

@@ -13,6 +13,7 @@ import torch.utils.data
 from xla_data._arguments import one_of, whole_number
 from xla_data._errors import UsageError, XlaDataWarning
 from xla_data._formats.tfrecord.features import Features
+from xla_data._formats.tfrecord.indexes import check_for_cut_shards
 from xla_data._formats.tfrecord.inference import feature_names
 from xla_data._formats.tfrecord.parser import Parser
 from xla_data._formats.tfrecord.stream.epoch import StreamEpoch
@@ -82,6 +83,8 @@ class TFRecordStream(FileStream):
         self._split, self._steps = split, _integer("steps_per_epoch", steps_per_epoch, 1)
         storage = Storage(storage_options)
         files = storage.resolve(paths)
+        if on_damage == "raise":
+            check_for_cut_shards(storage, files)
         self._parser = Parser(features, functools.partial(feature_names, storage, files))
         self._source = RecordFiles(storage, files, on_damage == "skip")
         self._digest: str | None = None
