@@ -7,6 +7,7 @@ import pathlib
 import socket
 import sqlite3
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -53,6 +54,8 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("LABELS", "data/1.txt")
     for index in range(4):
         write(f"data/{index}.txt", "abcd")
+    write("data/1.png", "image")
+    write("images/1.txt", "image")
 
 
 class Opens(xd.Dataset):
@@ -99,6 +102,16 @@ NAMING_FILES = {
     ),
     "named like an output": lambda: Holder(
         lambda self, i: read(f"{self.output_dir}/{i}.txt"), output_dir="data"
+    ),
+    "lines": lambda: Holder(
+        lambda self, i: read(self.lines[i].strip()), lines=[f"{p}\n" for p in PATHS]
+    ),
+    "another suffix": lambda: Holder(
+        lambda self, i: read(self.path.with_suffix(".txt")), path=pathlib.Path("data/1.png")
+    ),
+    "another folder": lambda: Holder(
+        lambda self, i: read(self.path.replace("/images/", "/data/")),
+        path=os.path.abspath("images/1.txt"),
     ),
     "environment": lambda: Holder(lambda self, i: read(os.environ["LABELS"])),
     "default": lambda: xd.as_dataset(range(4)).map(with_default),
@@ -193,6 +206,24 @@ def test_what_reading_leaves_behind_does_not_count():
     assert key(dataset) != before
 
 
+class Loaded:
+    def __init__(self, labels):
+        self.load(labels)
+
+    def load(self, labels):
+        self.labels = labels
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return np.load(f"{index}.npy"), self.labels[index]
+
+
+def test_what_a_constructor_loads_is_no_memo():
+    assert key(Loaded([0, 1, 2, 3])) != key(Loaded([0, 1, 2, 0]))
+
+
 class PerProcess:
     def __init__(self, rank):
         self.fd, self.pid, self.rank = os.open("data/1.txt", os.O_RDONLY), os.getpid(), rank
@@ -217,6 +248,15 @@ def test_descriptors_and_ranks_count_only_by_what_they_give(request):
     assert keys[2] != keys[3]
     write("data/1.txt", "x")
     assert key(datasets[0]) != keys[0]
+
+
+@pytest.mark.parametrize("holding", [tuple, lambda rows: dict(enumerate(rows))])
+def test_a_rows_field_counts_whatever_its_name(holding):
+    def key_of(texts):
+        rows = holding([types.SimpleNamespace(output=text) for text in texts])
+        return key(Holder(lambda self, i: self.rows[i], rows=rows))
+
+    assert key_of("abab") == key_of("abab") != key_of("abba")
 
 
 def test_words_that_happen_to_name_folders_do_not_count():

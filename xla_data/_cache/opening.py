@@ -21,6 +21,7 @@ from xla_data._errors import (
     XlaDataWarning,
 )
 from xla_data._fingerprint.keys import Survey
+from xla_data._fingerprint.opened import files_opened_besides
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,9 @@ def open_for(place: CachePath, source: Source, found: Survey, options: Options) 
         key_version=KEY_VERSION,
     )
     opened = _under_key(place, wanted)
-    random = _is_random(source, found, opened, options.spot_check)
+    watched = opened is None and found.opens_files and options.version is None
+    with files_opened_besides(found.files) if watched else contextlib.nullcontext([]) as others:
+        random = _is_random(source, found, opened, options.spot_check)
     if random and not options.freeze:
         raise UsageError(
             f"{dataset!r} is random or changes with the epoch, and a cache would freeze it: every "
@@ -87,7 +90,8 @@ def open_for(place: CachePath, source: Source, found: Survey, options: Options) 
             "freeze=True."
         )
     if opened is None:
-        found = replace(found, unknown=found.unknown or _files_in_records(source, found))
+        unnamed = [f"files that it does not name, such as {path}" for path in others]
+        found = replace(found, unknown=found.unknown or _files_in_records(source, found) + unnamed)
         _require_version(source, found, options)
         wanted = replace(wanted, random=random)
         opened = _adopted(place, source, found, wanted) or _create(place, source, wanted)

@@ -17,7 +17,7 @@ import os
 import pathlib
 import re
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, is_dataclass
 from itertools import chain
 from typing import Any
@@ -25,8 +25,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from xla_data._fingerprint import libraries
+from xla_data._fingerprint import libraries, memos
 from xla_data._fingerprint.bytecode import Usage, usage_of
+from xla_data._fingerprint.findings import Conditional, Deferred, Opaque, Opened, flatten
 from xla_data._fingerprint.reach import ENTRY_POINTS, Reach, is_installed, is_ours, scope_of
 
 _ATOMS = (type(None), bool, int, float, complex, str, range, type(Ellipsis))
@@ -51,28 +52,6 @@ def fingerprint(*values: Any) -> str:
     digest = walk.fingerprint(values)
     deferred = [each.value for each in walk.findings() if isinstance(each, Deferred)]
     return fingerprint(digest, set(deferred)) if deferred else digest
-
-
-@dataclass(frozen=True)
-class Deferred:
-    """Part of a digest that was held back until it was known whether any code reads it."""
-
-    value: str
-
-
-@dataclass(frozen=True)
-class Opaque:
-    """An object whose contents cannot be looked at."""
-
-    kind: type
-
-
-@dataclass(frozen=True)
-class _Conditional:
-    """Findings that matter only if a condition holds once all the code is known."""
-
-    holds: Callable[[], bool]
-    findings: Iterable[Any]
 
 
 def _hash(tag: str, parts: Iterable[Any]) -> bytes:
@@ -120,17 +99,7 @@ class Walk:
     def findings(self) -> Iterator[Any]:
         """The strings, generators, library classes, `Opaque` and `Deferred` that reading uses."""
         self.reach.settle()
-        waiting: list[Iterable[Any]] = [self._found]
-        entered = set()
-        while waiting:
-            for each in waiting.pop():
-                if type(each) is _Conditional:
-                    waiting += [each.findings] if each.holds() else []
-                elif type(each) not in (list, tuple):
-                    yield each
-                elif id(each) not in entered:
-                    entered.add(id(each))
-                    waiting.append(each)
+        return flatten(self._found)
 
     def _digest(self, value: Any) -> bytes:
         if type(value) in _PLAIN:
@@ -154,7 +123,7 @@ class Walk:
     def _only_if(self, holds: Callable[[], bool]) -> Iterator[None]:
         outer, self._found = self._found, []
         yield
-        outer.append(_Conditional(holds, self._found))
+        outer.append(Conditional(holds, self._found))
         self._found = outer
 
     def _all(self, tag: str, values: Iterable[Any]) -> bytes:
@@ -169,7 +138,8 @@ class Walk:
         if kind in (set, frozenset):
             return _hash("set", sorted(map(self._digest, value)))
         if kind in (dict, types.MappingProxyType):
-            return self._mapping(value.items(), self._key_condition)
+            with self._among_rows(_are_rows(value.values())):
+                return self._mapping(value.items(), self._key_condition)
         if kind is _Attributes:
             self._note_variables(value.items)
             return self._mapping(value.items.items(), value.condition)
@@ -208,10 +178,15 @@ class Walk:
             self._found.append(list(chain.from_iterable(items)))
             rows = (_hash("tuple", [ascii(row).encode()]) for row in items)
             return _hash(type(items).__name__, rows)
-        before, self._in_rows = self._in_rows, self._in_rows or type(items) is list
-        digest = self._all(type(items).__name__, items)
+        with self._among_rows(type(items) is list or _are_rows(items)):
+            return self._all(type(items).__name__, items)
+
+    @contextlib.contextmanager
+    def _among_rows(self, rows: bool) -> Iterator[None]:
+        """A row's field is data, even under a name such as "output" or "timestamp"."""
+        before, self._in_rows = self._in_rows, self._in_rows or rows
+        yield
         self._in_rows = before
-        return digest
 
     def _mapping(
         self,
@@ -236,13 +211,8 @@ class Walk:
 
     def _key_condition(self, key: Any) -> Callable[[], bool] | None:
         if type(key) is str and not self._in_rows and _OUTPUT_NAME.search(key):
-            return lambda: self._is_read(f"'{key}") or self._is_read(f".{key}")
+            return lambda: self.reach.reads(f"'{key}") or self.reach.reads(f".{key}")
         return None
-
-    def _is_read(self, variable: str) -> bool:
-        by_name = not self.reach.own.read.isdisjoint(["getattr", "vars", ".__dict__", "asdict"])
-        usage = self.reach.usage
-        return variable in usage.read or (by_name and variable not in usage.output)
 
     def _tensor(self, tensor: torch.Tensor) -> bytes:
         if tensor.is_nested or tensor.is_quantized:
@@ -275,18 +245,19 @@ class Walk:
             return _hash("installed", [_atom(function.__module__), *map(self._digest, parts)])
         usage = usage_of(code)
         for name, value in list(scope.items()):
-            if usage.only_adds_to(name, value) or self.reach.is_memo(function, name):
+            if usage.only_adds_to(name, value) or memos.is_variable_memo(
+                self.reach, function, name
+            ):
                 del scope[name]
             elif isinstance(value, _PATHS) and usage.only_writes_to(name):
                 self.outputs.add(os.fspath(scope.pop(name)))
+        for name, value in vars(function).items():
+            if f".{name}" in usage.read:
+                scope[f".{name}"] = value
         variables = _Attributes(scope, lambda name: _never if name == "__file__" else _always)
-        with self._only_if(lambda: self._runs(code)):
+        with self._only_if(lambda: self.reach.runs(code)):
             defaults = function.__defaults__, function.__kwdefaults__
             return self._all("function", [code, *defaults, variables])
-
-    def _runs(self, code: types.CodeType) -> bool:
-        constructs = code.co_name in ("__init__", "__post_init__")
-        return code in self.reach.codes or (not constructs and self._is_read(f".{code.co_name}"))
 
     def _class(self, kind: type) -> bytes:
         if is_ours(kind.__module__):
@@ -301,7 +272,7 @@ class Walk:
             if name != "_abc_impl"
             and (not name.startswith("__") or _is_method(member))
             and not usage.only_adds_to(f".{name}", member)
-            and (_is_method(member) or not self.reach.is_class_memo(kind, name))
+            and (_is_method(member) or not memos.is_class_memo(self.reach, kind, name))
         }
         before, self._in_class = self._in_class, True
         parts = [self._digest(kind.__bases__), self._digest(self._attributes(kind, members))]
@@ -322,7 +293,7 @@ class Walk:
             if _is_method(items[name]) or not (runs or (settings and _OUTPUT_NAME.search(name))):
                 return _always
             # A module keeps its parts in private dicts, and hands them out by their own names.
-            return lambda: self._is_read(f".{name}") or hasattr(kind, "__getattr__")
+            return lambda: self.reach.reads(f".{name}") or hasattr(kind, "__getattr__")
 
         for name, value in items.items():
             if self._stand_in_for_process_state(items, name) or not isinstance(value, _PATHS):
@@ -332,8 +303,8 @@ class Walk:
                 # A run's folder often has the time in its name.
                 items[name], text = "output", os.fspath(value)
                 self.outputs.add(text)
-                reads = functools.partial(self._is_read, f".{name}")
-                self._found.append(_Conditional(reads, [text, Deferred(f"{name}={text}")]))
+                reads = functools.partial(self.reach.reads, f".{name}")
+                self._found.append(Conditional(reads, [text, Deferred(f"{name}={text}")]))
         return _Attributes(items, condition)
 
     def _stand_in_for_process_state(self, items: dict[str, Any], name: str) -> bool:
@@ -344,9 +315,9 @@ class Walk:
         elif _PER_PROCESS_NAME.fullmatch(name) and type(value) in _PLAIN and not self._in_rows:
 
             def is_used() -> bool:
-                return self._is_read(f".{name}") or f".{name}" in self.reach.usage.tested
+                return self.reach.reads(f".{name}") or f".{name}" in self.reach.usage.tested
 
-            self._found.append(_Conditional(is_used, [value, Deferred(f"{name}={value!r}")]))
+            self._found.append(Conditional(is_used, [value, Deferred(f"{name}={value!r}")]))
         elif not (name.endswith("pid") and type(value) is int and value == os.getpid()):
             return False
         items[name] = None
@@ -388,7 +359,7 @@ class Walk:
             setters = [".enable_truncation", ".enable_padding", ".no_truncation", ".no_padding"]
             settings = [Deferred(repr(contents.settings))]
             self._found.append(
-                _Conditional(lambda: self.reach.own.read.isdisjoint(setters), settings)
+                Conditional(lambda: self.reach.own.read.isdisjoint(setters), settings)
             )
         with self._only_if(_never if contents.tag in ("tokenizer", "buffer") else _always):
             return self._all(contents.tag, contents.values)
@@ -396,7 +367,7 @@ class Walk:
     def _add_paths(self, contents: libraries.Contents) -> None:
         self._found += [Opened(os.fsdecode(path)) for path in contents.paths if path]
         for name, paths in contents.columns.items():
-            self._found.append(_Conditional(functools.partial(self._is_read, f"'{name}"), paths))
+            self._found.append(Conditional(functools.partial(self.reach.reads, f"'{name}"), paths))
 
     def _reduced(self, value: Any) -> bytes:
         kind = type(value)
@@ -432,7 +403,7 @@ class Walk:
         usage, kept = self._usage_in(kind), {}
         for name, value in state.items():
             if (kind, name) not in self._memos:
-                self._memos[kind, name] = self.reach.is_instance_memo(kind, name)
+                self._memos[kind, name] = memos.is_instance_memo(self.reach, kind, name)
             counts = usage.only_adds_to(f".{name}", value) and f".{name}" not in self.reach.own.read
             if not (counts or self._memos[kind, name] or name in _OUR_ATTRIBUTES):
                 kept[name] = value
@@ -441,16 +412,17 @@ class Walk:
         return self._attributes(kind, kept) if kept else None
 
 
-class Opened(str):
-    """A path that a library opens, whatever the user's code does."""
-
-
 @dataclass(frozen=True)
 class _Attributes:
     """Digested as a dict. `condition` tells, for a name, when the findings in its value matter."""
 
     items: dict[str, Any]
     condition: Callable[[str], Callable[[], bool]]
+
+
+def _are_rows(items: Collection[Any]) -> bool:
+    kinds = set(map(type, items))
+    return len(items) > 1 and len(kinds) == 1 and not kinds & {*_PLAIN, dict, _Attributes}
 
 
 def _is_library_object(kind: type) -> bool:

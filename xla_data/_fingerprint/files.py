@@ -18,6 +18,7 @@ from xla_data._storage.store import Storage
 WEB = ("http://", "https://")
 _URL = re.compile(r"[a-z][a-z0-9]*://[^/\s]")
 _PLACEHOLDER = re.compile(r"[{%*?\[]")
+_ENDING = re.compile(r"([_-]\w+)?\.\w+")
 _NEVER_DATA = re.compile(
     r"(^|/)(\.[^/]*|__pycache__|cache-[0-9a-f]{16}|lock\.mdb|xla-data-cache\.json)(/|$)"
     r"|(\.(xd\w+|lengths|filter|lock|pyc?|ipynb|swp)|-shm|-journal)$"
@@ -46,7 +47,8 @@ class NamedFiles:
     """
 
     def __init__(self, texts: set[str], outputs: set[str], storage: Storage, lists: bool) -> None:
-        self._texts = {text for text in texts if len(text) < 1024 and "\n" not in text}
+        lines = (text.rstrip("\r\n") for text in texts if len(text) < 1024)
+        self._texts = {line for line in lines if "\n" not in line and "\0" not in line}
         self._outputs = {os.path.abspath(text) for text in outputs - texts if "\0" not in text}
         self._outputs.add(str(cache_root()))
         self._storage, self._lists = storage, lists
@@ -60,7 +62,7 @@ class NamedFiles:
         few = len(self._texts) <= _FEW_TEXTS
         for text in sorted(self._texts):
             path = os.path.expanduser(text.removeprefix("file://"))
-            if not text or "\0" in text or _URL.match(path):
+            if not text or _URL.match(path):
                 continue
             # A vocabulary holds "." and "data", whatever folders there are.
             word = text.strip("./~")
@@ -70,8 +72,20 @@ class NamedFiles:
                 self._add_entry(path, "", named=True)
         for base in bases:
             for text in sorted(constants & self._texts):
-                if text.strip("./") and "\0" not in text:
+                if text.strip("./"):
                     self._add_path(os.path.join(base, text.lstrip("/")), True)
+
+    def add_companions(self, constants: set[str]) -> None:
+        """For code that derives one path from another, as labels/7.txt from images/7.png."""
+        words = {text.strip("/") for text in constants & self._texts}
+        endings = tuple(word for word in words if _ENDING.fullmatch(word))
+        for folder in sorted(set(map(os.path.dirname, self.stamps))):
+            for name in self._listing(folder or "."):
+                if name.endswith(endings) and os.path.join(folder, name) not in self.stamps:
+                    self._add_entry(os.path.join(folder, name), name)
+            for old in words.intersection(folder.split("/")):
+                for new in words - {old}:
+                    self._add_entry(folder.replace(old, new), "")
 
     def _add_path(self, path: str, in_code: bool) -> None:
         if not path.strip("/") or path.startswith(("/dev/", "/proc/", "/sys/")):

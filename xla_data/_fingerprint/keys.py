@@ -13,14 +13,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xla_data._fingerprint.bytecode import Usage
-from xla_data._fingerprint.digest import Deferred, Opaque, Opened, Walk, fingerprint
+from xla_data._fingerprint.digest import Walk, fingerprint
 from xla_data._fingerprint.files import WEB, NamedFiles
+from xla_data._fingerprint.findings import Deferred, Opaque, Opened
 from xla_data._fingerprint.libraries import GENERATORS
 from xla_data._storage.files import redact
 from xla_data._storage.store import Storage
 
 _OPENS = re.compile(r"(?!')(.*(open|read|load|fetch|fromfile|memmap|cat_file|blob|File|Dataset$))")
 _LISTS = (".listdir", ".scandir", ".walk", ".glob", ".rglob", ".iterdir", "listdir", "glob")
+_RENAMES = (".replace", ".with_suffix", ".with_name", ".splitext", ".stem")
 _CLIENTS = {"requests", "httpx", "urllib3", "aiohttp", "socket", "boto3", "botocore", "redis"}
 _CONNECTS = {"urlopen", ".urlopen", ".urlretrieve", ".HTTPConnection", ".HTTPSConnection"}
 _DRAWS = re.compile(r"\.(rand(int|n|om|range|perm)?(_like)?|uniform_?|normal_?|choices?|shuffle)")
@@ -125,6 +127,8 @@ def _files(walk: Walk, found: list[Any], storage: Storage) -> tuple[NamedFiles, 
     files = NamedFiles(texts, outputs, storage, lists=not own.read.isdisjoint(_LISTS))
     scripts = {code.co_filename for code in walk.reach.codes if "__file__" in code.co_names}
     files.add_local(constants, walk.variables, sorted(map(os.path.dirname, scripts)))
+    if not own.read.isdisjoint(_RENAMES):
+        files.add_companions(constants)
     # A URL that nothing could fetch is only text, such as the address that a document came from.
     modules = {each.__module__.partition(".")[0] for each in found if isinstance(each, type)}
     clients = (own.read | own.imports | modules) & (_CLIENTS | _CONNECTS)

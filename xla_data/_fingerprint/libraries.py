@@ -107,7 +107,8 @@ def _is_a(value: Any, module: str, *names: str) -> bool:
 def _path_of(file: Any) -> list[str]:
     """None for a log, which is open for writing alone."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
-        if not any(letter in str(getattr(file, "mode", "r")) for letter in "wax"):
+        mode = str(getattr(file, "mode", "r"))
+        if "+" in mode or not set(mode) & set("wax"):
             if hasattr(file, "fs"):
                 return [file.fs.unstrip_protocol(file.path)]
             name = file.name

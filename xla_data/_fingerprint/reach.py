@@ -1,4 +1,4 @@
-"""Which code runs when a sample is read, and which variables are only that code's working state.
+"""Which code runs when a sample is read.
 
 Methods are matched by name, so more code may count as reached than ever runs.
 """
@@ -7,21 +7,20 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import linecache
 import re
 import site
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from xla_data._fingerprint.bytecode import Usage, nested, own_usage, usage_of
+from xla_data._fingerprint.bytecode import Usage, nested, usage_of
 
 ENTRY_POINTS = ("__getitem__", "__getitems__", "__call__", "read", "forward")
+CONSTRUCTORS = ("__init__", "__post_init__")
 _NOT_FOR_SAMPLES = re.compile(r"__(init|post_init|new|del|repr|str|[gs]et(state|attr)|reduce.*)__")
 _CONTAINER_METHODS = (".add", ".append", ".extend", ".update", ".insert", ".pop", ".clear")
-_MEMO_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 
 
 class Reach:
@@ -32,7 +31,8 @@ class Reach:
         """Of the part that is the user's."""
         self.codes: set[types.CodeType] = set()
         self._functions: set[types.FunctionType] = set()
-        self._classes: dict[type, Usage] = {}
+        self.classes: dict[type, Usage] = {}
+        """Of each class's methods that are reached, its constructor apart."""
 
     def add_function(self, function: types.FunctionType) -> None:
         if function in self._functions or is_ours(function.__globals__.get("__name__")):
@@ -50,8 +50,8 @@ class Reach:
 
     def add_class(self, kind: type, *, constructed: bool = False) -> Usage:
         """Follows the methods that reached code names. Gives what they do between them."""
-        usage = self._classes.setdefault(kind, Usage())
-        waiting = _methods(kind)
+        usage = self.classes.setdefault(kind, Usage())
+        waiting = methods_of(kind)
         while True:
             # A method such as `add` is mostly a set's, and taken for this class's it would make
             # what it stores look like a memo.
@@ -79,62 +79,20 @@ class Reach:
         count = -1
         while count != len(self._functions):
             count = len(self._functions)
-            for kind in list(self._classes):
+            for kind in list(self.classes):
                 self.add_class(kind)
 
-    def is_instance_memo(self, kind: type, name: str) -> bool:
-        """Whether only reading samples gives this attribute a value, as with a lazy handle."""
-        if isinstance(getattr(kind, name, None), functools.cached_property):
-            return True
-        if f".{name}" not in self._classes[kind].filled:
-            return False
-        methods = [function.__code__ for method, function in _methods(kind)]
-        constructors = [code for code in methods if code.co_name == "__init__"]
-        others = [code for code in methods if code not in self.codes]
-        return not _fills(f".{name}", [*constructors, *others])
+    def reads(self, variable: str) -> bool:
+        """Where the user's code looks attributes up by name, all but outputs count as read."""
+        by_name = not self.own.read.isdisjoint(["getattr", "vars", ".__dict__", "asdict"])
+        return variable in self.usage.read or (by_name and variable not in self.usage.output)
 
-    def is_class_memo(self, kind: type, name: str) -> bool:
-        codes = [function.__code__ for _, function in _methods(kind)]
-        filled = f".{name}" in self._classes[kind].filled and self.is_instance_memo(kind, name)
-        return filled and self._starts_empty(name, codes[0], kind.__name__)
-
-    def is_memo(self, function: types.FunctionType, name: str) -> bool:
-        """The same for one of a function's global or closure variables."""
-        return name in self.own.filled and self._starts_empty(name, function.__code__)
-
-    def _starts_empty(self, name: str, code: types.CodeType, in_class: str | None = None) -> bool:
-        """The code that defined the variable has ended, so this compiles its file again."""
-        module = _compiled("".join(linecache.getlines(code.co_filename)))
-        if module is None:
-            return name.startswith("_") or bool(_MEMO_NAME.search(name))
-        scopes = [each for each in nested(module) if _place(code) in map(_place, nested(each))]
-        if in_class is not None:
-            scopes = [each for each in scopes if each.co_name == in_class]
-        elif name in code.co_freevars:
-            scopes = [each for each in scopes if name in each.co_cellvars][-1:]
-        reached = set(map(_place, self.codes))
-        others = (
-            [each for each in nested(scopes[0]) if _place(each) not in reached] if scopes else []
-        )
-        return bool(others) and not _fills(name, others, own_usage)
+    def runs(self, code: types.CodeType) -> bool:
+        constructs = code.co_name in CONSTRUCTORS
+        return code in self.codes or (not constructs and self.reads(f".{code.co_name}"))
 
 
-def _fills(variable: str, codes: Iterable[types.CodeType], usage: Any = usage_of) -> bool:
-    return any(variable in each.filled | each.appended | each.counted for each in map(usage, codes))
-
-
-def _place(code: types.CodeType) -> tuple[str, int]:
-    return code.co_name, code.co_firstlineno
-
-
-@functools.lru_cache(maxsize=8)
-def _compiled(source: str) -> types.CodeType | None:
-    with contextlib.suppress(SyntaxError, ValueError):
-        return compile(source, "<source>", "exec", dont_inherit=True) if source else None
-    return None
-
-
-def _methods(kind: type) -> list[tuple[str, types.FunctionType]]:
+def methods_of(kind: type) -> list[tuple[str, types.FunctionType]]:
     return [
         (name, function)
         for base in kind.__mro__
@@ -182,7 +140,7 @@ def _imported(name: str, package: str | None, members: list[str]) -> dict[str, A
         spec = None if top in sys.modules else importlib.util.find_spec(top)
         where = spec and (spec.origin or next(iter(spec.submodule_search_locations or "-")))
         if is_installed(top) or (
-            where and (where.startswith(_library_folders()) or where[0] != "/")
+            where and (where.startswith(library_folders()) or where[0] != "/")
         ):
             return {}
         found[f"import {name}"] = __import__(name, fromlist=members)
@@ -214,11 +172,11 @@ def is_installed(module_name: str | None) -> bool:
     if is_ours(module_name) or module_name in sys.builtin_module_names:
         return True
     file = getattr(sys.modules.get(module_name), "__file__", None)
-    return file is not None and file.startswith(_library_folders())
+    return file is not None and file.startswith(library_folders())
 
 
 @functools.cache
-def _library_folders() -> tuple[str, ...]:
+def library_folders() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
     folders = [paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
     return tuple(f"{folder}/" for folder in [*folders, *site.getsitepackages(), site.USER_SITE])

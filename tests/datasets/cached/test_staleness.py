@@ -137,6 +137,9 @@ def test_contents_that_cannot_be_known_need_a_version(tmp_path):
     endless = (1 for _ in itertools.count())
     sources = {
         "its records name in 'path'": paths.map(lambda row: np.fromfile(row["path"], "u1").size),
+        r"does not name, such as .*a\.txt": xd.as_dataset([f"{tmp_path}/a.txt 7"]).map(
+            lambda line: np.fromfile(line.split()[0], "u1").size
+        ),
         "generator": xd.as_dataset([0]).map(lambda _: next(endless)),
     }
     for number, (cause, source) in enumerate(sources.items()):
