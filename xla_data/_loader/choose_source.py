@@ -29,7 +29,7 @@ def our_dataset(dataset: Any) -> Dataset | Stream | None:
 
 
 def choose_source(loader: Any, batching: Batching) -> Source:
-    given, planner = loader._given, loader._epoch_sampler
+    given, own_sampler = loader._given, loader._epoch_sampler
     dataset = loader.dataset if loader._ours is None else loader._ours
     seeded = given["seed"] is not None or batching.sharded
     if isinstance(dataset, EndlessStream):
@@ -43,12 +43,12 @@ def choose_source(loader: Any, batching: Batching) -> Source:
             dataset, batching, loader.generator, seeded=seeded, copies=copies, persistent=persistent
         )
     samplers = Samplers(loader.sampler, loader.batch_sampler, loader.generator)
-    if any(sampler is planner for sampler in samplers.all):
+    if any(sampler is own_sampler for sampler in samplers.all):
         make_reader = partial(reader_for, dataset, samplers.batched, batching.rank, seeded=True)
-        seed = loader._position.start.seed
-        planner.source = PlannedSource(dataset, make_reader, batching, seed, loader._loaded)
-        if _only_batches(samplers, planner, batching):
-            return planner.source
+        seed, saved = loader._position.start.seed, loader._loaded and loader._loaded.own
+        own_sampler._source = PlannedSource(dataset, make_reader, batching, seed, saved)
+        if _only_batches(samplers, own_sampler, batching):
+            return own_sampler._source
         if batching.pad_last:
             raise UsageError(
                 "A sampler that wraps the loader's own would take the padding of pad_last for "
@@ -87,13 +87,13 @@ class _Same:
         return id(self._value)
 
 
-def _only_batches(samplers: Samplers, planner: EpochSampler, batching: Batching) -> bool:
+def _only_batches(samplers: Samplers, own_sampler: EpochSampler, batching: Batching) -> bool:
     """Whether the samplers are as the loader made them, and so give just what the plan does."""
     outer = samplers.outer
     if not samplers.batched:
-        return outer is planner
+        return outer is own_sampler
     return (
         type(outer) is BatchSampler
-        and outer.sampler is planner
+        and outer.sampler is own_sampler
         and (outer.batch_size, outer.drop_last) == (batching.size, batching.drop_last)
     )

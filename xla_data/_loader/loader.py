@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.utils.data
-from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, IterableDataset
 from typing_extensions import TypeVar
 
 from xla_data import _randomness
@@ -18,6 +18,7 @@ from xla_data._devices.backend import Device, open_backend, replicas_are_threads
 from xla_data._devices.gather import gather
 from xla_data._devices.protocol import Backend
 from xla_data._errors import UsageError, XlaDataError
+from xla_data._loader import resume
 from xla_data._loader.choose_source import arrangement, choose_source, our_dataset, source_inputs
 from xla_data._loader.iterator import Batches, CountedBatches
 from xla_data._loader.open_epoch import open_epoch
@@ -31,7 +32,6 @@ from xla_data._ops.streams.base import Stream
 from xla_data._order.share import Share
 from xla_data._sources.batching import Batching, check_arguments, find_batching
 from xla_data._sources.protocol import Reader, Source, Start
-from xla_data._sources.state import State, require_same, require_same_content
 from xla_data._torch_compat import worker_state
 from xla_data._torch_compat.epoch_sampler import EpochSampler
 from xla_data._torch_compat.samplers import Samplers
@@ -140,8 +140,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             raise error if isinstance(error, XlaDataError) else UsageError(*error.args) from None
         self._default_prefetch = None if prefetch_factor is not None else self.prefetch_factor
         self._position = Position(Start(self._first_seed(seed), 0), steps and int(steps))
-        self._loaded: State | None = None
-        self._loaded_states: list[State] = []
+        self._loaded: resume.Loaded | None = None
         self._epoch_sampler = EpochSampler(self._position)
         if keeps_order:
             self._install_sampler(self._epoch_sampler)
@@ -194,26 +193,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         A stream resumes from that at once, on any number of ranks.
         """
         self._wrapper.refuse_state_if_ahead()
-        if all_ranks:
-            return gather(self.state_dict())
-        source, position, idle = self._source(), self._position, self._idle
-        here = position.here()
-        workers = worker_state.save_workers(self._stateful_parts(), idle.states, self.num_workers)
-        if idle.base_seed is not None:
-            workers["seed"] = idle.base_seed
-        if owner := source.owner():
-            workers["owner"] = owner
-        progress = {"pass": position.pass_number, "steps": position.pass_steps}
-        return State(
-            here.epoch,
-            here.step,
-            here.seed,
-            source.settings(),
-            here.cursor or {},
-            self._content,
-            workers,
-            {} if position.steps is None else progress,
-        ).to_dict()
+        state = resume.save(self).to_dict()
+        return gather(state) if all_ranks else state
 
     @per_replica
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
@@ -221,12 +202,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
         It takes one rank's state, or a list of all ranks' states in the order of their ranks.
         """
-        several = isinstance(state, list | tuple) and len(state) > 0
-        states = [State.from_dict(each) for each in (state if several else [state])]
-        is_wrapper = self._ours is not None and self._ours is not self.dataset
-        if is_wrapper and states[0].settings.get("kind") == "sampler":
-            self._shuffle_as_torch()
-        self._load(self._source(), states)
+        resume.load(self, state)
 
     @per_replica
     def stats(self) -> dict[str, Any]:
@@ -341,8 +317,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 self._ours = our_dataset(self.dataset)
             self._position.source = choose_source(self, self._batching)
             self._inputs = inputs
-            if len(self._loaded_states) > 1 and self._position.start is self._loaded_start:
-                self._load(self._position.source, self._loaded_states)  # For the rank found now.
+            resume.follow_rank(self)
         return self._position.source
 
     @per_replica
@@ -399,36 +374,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     @property
     def _backend_in_use(self) -> Backend | None:
         return None if self._given["device"] is None else self._backend
-
-    # Resuming.
-
-    def _load(self, source: Source, states: list[State]) -> None:
-        saved, position, parts = source.merge(states), self._position, self._stateful_parts()
-        if self._given["seed"] is not None:
-            require_same({"seed": saved.seed}, {"seed": position.start.seed})
-        source.check(saved)
-        vars(self).pop("_content", None)
-        require_same_content(saved.content, self._content)
-        copies = worker_state.saved_copies(parts, saved.workers, self.num_workers)
-        source.restore(saved)
-        worker_state.restore_original(parts, saved.workers)
-        if self.persistent_workers or parts:
-            self.close()  # What the workers remember belongs to the position that was left.
-        self._idle.states, self._idle.base_seed = copies, saved.workers.get("seed")
-        self._loaded, self._loaded_states = saved, states
-        self._loaded_start = Start(saved.seed, saved.epoch, saved.step, saved.cursor)
-        if saved.progress or position.steps is None:
-            done = saved.progress.get("steps", 0)
-        else:
-            done = source.steps_before(self._loaded_start)
-        position.jump(self._loaded_start, saved.progress.get("pass", 0), done)
-
-    def _shuffle_as_torch(self) -> None:
-        """For a state of release 0.1, which read a `Subset` of our datasets by torch's samplers."""
-        if self.sampler is self._epoch_sampler and not self._batching.sharded:
-            data: Any = self.dataset
-            shuffled = RandomSampler(data, generator=self.generator)
-            self._install_sampler(shuffled if self._batching.shuffle else SequentialSampler(data))
 
     def _stateful_parts(self) -> list[Any]:
         return worker_state.stateful_parts(self.dataset)

@@ -17,8 +17,8 @@ def open_epoch(loader: Any) -> EpochIterator:
     source, start = position.source, position.start
     if position.steps is not None and not start.step:
         source.set_epoch(start.epoch)  # The loop cannot, since it sees no epochs.
-    if source is not loader._epoch_sampler.source:
-        loader._epoch_sampler.count_from(start.epoch)
+    if source is not loader._epoch_sampler._source:
+        loader._epoch_sampler._count_from(start.epoch)
     vars(loader).pop("_content", None)
     reader = source.reader(loader.collate_fn)
     settings, parts = loader._choose_workers(reader), loader._stateful_parts()

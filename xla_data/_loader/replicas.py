@@ -32,7 +32,7 @@ def _own_copy(loader: Any) -> Any:
         if rank not in loader._replicas:
             own = copy.copy(loader)
             loader._replicas[rank] = thread, own
-            loader._epoch_sampler.positions[thread] = own._position
+            loader._epoch_sampler._positions[thread] = own._position
             vars(loader)["batch_size"] = own.batch_size
         owner, own = loader._replicas[rank]
     if owner != thread:

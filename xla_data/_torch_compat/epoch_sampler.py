@@ -14,22 +14,22 @@ class EpochSampler(Sampler[Any]):
     """Frameworks set its epoch, and a sampler that replaces the loader's may wrap it."""
 
     def __init__(self, position: Any) -> None:
-        self.position = position
-        self.source: PlannedSource | None = None
-        self.positions: dict[int, Any] = {}
+        self._position = position
+        self._source: PlannedSource | None = None
+        self._positions: dict[int, Any] = {}
         """Of replicas that share the loader, by their threads."""
         self._epochs: Iterator[int] | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        self.positions.get(threading.get_ident(), self.position).set_epoch(epoch)
+        self._positions.get(threading.get_ident(), self._position).set_epoch(epoch)
 
-    def count_from(self, epoch: int) -> None:
+    def _count_from(self, epoch: int) -> None:
         """Makes each iteration the next epoch, for a wrapper that repeats this sampler."""
         self._epochs = itertools.count(epoch)
 
     def __iter__(self) -> Iterator[int]:
         """This rank's samples in the coming epoch, padding included."""
-        start = self.position.start
+        start = self._position.start
         epoch = start.epoch if self._epochs is None else next(self._epochs)
         for rows in self._planned().plan.walk(epoch):
             yield from rows.indices.tolist()
@@ -40,9 +40,9 @@ class EpochSampler(Sampler[Any]):
         return plan.share.size(length if plan.pad_last else min(length, plan.order.length))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_epochs": None, "positions": {}}
+        return {**vars(self), "_epochs": None, "_positions": {}}
 
     def _planned(self) -> PlannedSource:
-        if self.source is None:
+        if self._source is None:
             raise TypeError("a stream has no indices")
-        return self.source
+        return self._source
