@@ -429,3 +429,11 @@ def test_an_iterable_that_exceeds_its_length_causes_a_warning(recwarn):
         loader = xd.DataLoader(Unsharded(), num_workers=workers)
         assert (len(loader), len(list(loader))) == (6, 6 * workers)
         assert sum("was reported to be 6" in str(each.message) for each in recwarn) == warnings
+
+
+def test_a_borrowed_sampler_shuffles_anew_in_each_epoch():
+    owner = xd.DataLoader(range(20), 20, shuffle=True, seed=0)
+    borrower = torch.utils.data.DataLoader(range(20), batch_sampler=owner.batch_sampler)
+    first, second = ([batch.tolist() for batch in borrower] for _ in range(2))
+    assert first != second
+    assert [[batch.tolist() for batch in owner] for _ in range(2)] == [first, second]

@@ -447,6 +447,23 @@ def test_a_state_resumes_on_a_copy_of_the_data_and_not_on_other_data(make, optio
     build([*range(50)][::-1]).load_state_dict(state)
 
 
+def labelled_records(labels, folder):
+    with xd.TFRecordWriter(folder / "labels") as writer:
+        for label in labels:
+            writer.write({"y": label})
+    return xd.TFRecordDataset(folder / "labels", {"y": xd.Int64()}).select(slice(10, None))
+
+
+@pytest.mark.parametrize("make", [labelled_records, lambda labels, _: [{"y": y} for y in labels]])
+def test_one_relabelled_row_is_other_data(make, tmp_path):
+    labels = [0] * 3000
+    state = xd.DataLoader(make(labels, tmp_path), 5, seed=0).state_dict()
+    xd.DataLoader(make(labels, tmp_path), 5, seed=0).load_state_dict(state)
+    labels[777] = 1
+    with pytest.raises(xd.XlaDataError, match="belongs to other data"):
+        xd.DataLoader(make(labels, tmp_path), 5, seed=0).load_state_dict(state)
+
+
 def join_job(monkeypatch, rank, world_size=2):
     for name, value in {"TORCHELASTIC_RUN_ID": "x", "RANK": rank, "WORLD_SIZE": world_size}.items():
         monkeypatch.setenv(name, str(value))

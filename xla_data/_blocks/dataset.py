@@ -10,7 +10,7 @@ import numpy as np
 
 from xla_data._blocks.copies import Copies, stamped
 from xla_data._blocks.decoded import BlockReader
-from xla_data._blocks.digest import sampled_digest
+from xla_data._blocks.digest import checksum, sampled_digest
 from xla_data._blocks.failures import explained
 from xla_data._blocks.fetcher import Plan
 from xla_data._blocks.format import BaseFormat, Format, RecordFormat, RowError
@@ -221,6 +221,10 @@ class FileDataset(Dataset):
     @functools.cached_property
     def _sampled_bytes(self) -> str:
         return sampled_digest(self._indexes)
+
+    @functools.cached_property
+    def _checksum(self) -> str:
+        return checksum(self._indexes)
 
     def _fingerprint(self) -> str:
         versions = [(file.url, file.size, stamped(file).version) for file in self._files]

@@ -1,9 +1,10 @@
-"""A digest of a few of a dataset's bytes, by which a loader state refuses other data.
+"""Digests of a dataset's bytes, by which a loader state refuses other data.
 
-Loader states store it, so a change here needs a new version of the state.
+Loader states store them, so a change here needs a new version of the state.
 """
 
 import hashlib
+import zlib
 
 from xla_data._blocks.indexes import REQUESTS_AT_ONCE, Indexes
 from xla_data._parallel import in_parallel
@@ -36,3 +37,12 @@ def sampled_digest(indexes: Indexes) -> str:
     remote = any(copies.is_remote(files[number]) for number in numbers)
     parts = in_parallel(read, places, REQUESTS_AT_ONCE if remote else 1)
     return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
+
+
+def checksum(indexes: Indexes) -> str:
+    """Of every byte."""
+    crc = 0
+    for file in indexes.files:
+        for chunk in indexes.copies.storage.chunks(file):
+            crc = zlib.crc32(chunk, crc)
+    return f"{crc:08x}"

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch.utils.data import RandomSampler, SequentialSampler
 
+from xla_data._sources.content import require_same_content
 from xla_data._sources.protocol import Start
-from xla_data._sources.state import State, require_same, require_same_content
+from xla_data._sources.state import State, require_same
 from xla_data._torch_compat import worker_state
 
 

@@ -11,8 +11,9 @@ import dataclasses
 import hashlib
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,12 @@ from xla_data._order.permutation import permute
 _SEQUENCES = (list, tuple, range, np.ndarray, torch.Tensor)
 
 _ROWS = 512
+_SMALL_ROWS = 16384
+_SMALL_ROW_BYTES = 256
 _ITEMS_IN_ROW = 16
 _FILES = 16
 _BYTES = 4096
-_WHOLE_ARRAY_BYTES = 4 << 20
+_WHOLE_ARRAY_BYTES = 64 << 20
 _DEPTH = 6
 
 
@@ -47,7 +50,7 @@ class _Sampler:
 
     def dataset(self, dataset: Any, depth: int) -> Iterator[Any]:
         if is_hugging_face(dataset):
-            yield [self._value(row) for row in stored_rows(dataset, _spread(len(dataset), 64))]
+            yield self._rows(partial(stored_rows, dataset), len(dataset), 64, [])
         elif isinstance(dataset, (*_SEQUENCES, Mapping)) or _is_table(dataset):
             yield self._column(dataset, [])
         elif not hasattr(dataset, "state_dict"):  # Its own state may rearrange what it holds.
@@ -100,17 +103,19 @@ class _Sampler:
                     yield self._column(names, [path])
 
     def _column(self, column: Any, folders: list[str]) -> Any:
-        mapped = isinstance(column, np.memmap)  # Each row may be a request to a network disk.
-        rows = _spread(len(column), _FILES if mapped else _ROWS)
-        if _is_table(column):
-            values = column.iloc[rows].to_numpy().tolist()
-        elif isinstance(column, Mapping):
-            values = [column.get(row) for row in rows]
-        elif _is_numbers(column) and not mapped and column.nbytes <= _WHOLE_ARRAY_BYTES:
+        length = len(column)
+        if isinstance(column, np.memmap):  # Each row may be a request to a network disk.
+            return length, [self._value(column[row]) for row in _spread(length, _FILES)]
+        if _is_numbers(column) and column.nbytes <= _WHOLE_ARRAY_BYTES:
             return _checksum(column)
-        else:
-            values = [column[row] for row in rows]
-        return len(column), [self._value(value, folders) for value in values]
+        return length, self._rows(partial(_take, column), length, _ROWS, folders)
+
+    def _rows(self, take: Callable[[list[int]], Any], length: int, count: int, folders: Any) -> Any:
+        """`count` rows, or many more where those are small."""
+        rows = take(_spread(length, count))
+        if length > count and sum(map(_cost, rows)) <= count * _SMALL_ROW_BYTES:
+            rows = take(_spread(length, _SMALL_ROWS))
+        return [self._value(row, folders) for row in rows]
 
     def _value(self, value: Any, folders: Any = (), depth: int = _DEPTH) -> Any:
         if isinstance(value, np.generic):
@@ -156,6 +161,23 @@ class _Sampler:
 def _spread(length: int, count: int) -> list[int]:
     rows: list[int] = permute(np.arange(min(length, count)), length).tolist()
     return rows
+
+
+def _take(column: Any, rows: list[int]) -> list[Any]:
+    if _is_table(column):
+        return list(column.iloc[rows].to_numpy().tolist())
+    return list(map(column.get if isinstance(column, Mapping) else column.__getitem__, rows))
+
+
+def _cost(value: Any, depth: int = _DEPTH) -> int:
+    """Roughly its bytes. A name may be a path, whose length a copy of the data does not share."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if depth and isinstance(value, list | tuple):
+        return sum(_cost(item, depth - 1) for item in value[:_SMALL_ROW_BYTES])
+    if isinstance(value, bytes) or (isinstance(value, str) and len(value) > _BYTES):
+        return len(value)
+    return 64 + value.nbytes if _is_numbers(value) else 8
 
 
 def _holds_many(container: Any) -> bool:

@@ -53,7 +53,7 @@ class Batching:
         }
 
     def empty_error(self, dataset: Any, length: int | None) -> UsageError:
-        name = type(dataset).__name__
+        name = type(getattr(dataset, "_wrapped", dataset)).__name__
         if not self.drop_last or length == 0:
             return UsageError(f"{name} gave no samples, so a pass has no batch. Check its data.")
         return UsageError(

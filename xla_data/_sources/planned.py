@@ -10,7 +10,6 @@ from torch.utils.data import default_collate
 
 from xla_data._errors import UsageError
 from xla_data._ops.collate import collate
-from xla_data._ops.content import content_digest
 from xla_data._ops.dataset import Dataset
 from xla_data._ops.foreign import TorchOperation
 from xla_data._ops.indices import checked_indices
@@ -21,6 +20,7 @@ from xla_data._order.order import Indices, OrderRequest
 from xla_data._order.permutation import derive_seed
 from xla_data._order.plan import PlainOrder, Plan
 from xla_data._sources.batching import Batching
+from xla_data._sources.content import content_of
 from xla_data._sources.protocol import (
     Collate,
     Epoch,
@@ -233,12 +233,6 @@ def identity(dataset: Any) -> dict[str, Any]:
     if isinstance(dataset, Dataset) and not isinstance(dataset, TorchOperation):
         return {"length": len(dataset), "identity": dataset._identity()}
     return {"length": known_length(dataset)}
-
-
-def content_of(dataset: Any) -> str | None:
-    if isinstance(dataset, Dataset):
-        return dataset._content_digest()
-    return None if known_length(dataset) is None else content_digest(dataset)
 
 
 def _upcoming(plan: Plan, start: Start, batch: int) -> Indices:

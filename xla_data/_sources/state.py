@@ -88,16 +88,6 @@ def require_same(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
         )
 
 
-def require_same_content(saved: str | None, ours: str | None) -> None:
-    if saved is not None and ours is not None and saved != ours:
-        raise UsageError(
-            "The state belongs to other data: the samples are as many as before, but they or "
-            "their order differ, so resuming would repeat some and miss others. Look for an "
-            "unsorted listing, an unseeded split or rewritten files. If each sample still has its "
-            "index, and you only edited some, delete state['content'] to resume."
-        )
-
-
 def _differences(saved: Any, ours: Any, path: str) -> Iterator[str]:
     if isinstance(saved, dict) and isinstance(ours, dict):
         # Two kinds of thing have no details in common worth listing.

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import Sampler
 
 from xla_data._sources.planned import PlannedSource
+from xla_data._sources.protocol import Start
 
 
 class EpochSampler(Sampler[Any]):
@@ -19,8 +20,11 @@ class EpochSampler(Sampler[Any]):
         self._positions: dict[int, Any] = {}
         """Of replicas that share the loader, by their threads."""
         self._epochs: Iterator[int] | None = None
+        self._counted_from: Start | None = None
+        self._repeats = 0
 
     def set_epoch(self, epoch: int) -> None:
+        self._counted_from = None
         self._positions.get(threading.get_ident(), self._position).set_epoch(epoch)
 
     def _count_from(self, epoch: int) -> None:
@@ -28,9 +32,13 @@ class EpochSampler(Sampler[Any]):
         self._epochs = itertools.count(epoch)
 
     def __iter__(self) -> Iterator[int]:
-        """This rank's samples in the coming epoch, padding included."""
+        """This rank's samples in the coming epoch, padding included. Asked again, in the next."""
         start = self._position.start
-        epoch = start.epoch if self._epochs is None else next(self._epochs)
+        if self._epochs is not None:
+            epoch = next(self._epochs)
+        else:  # Another loader may have borrowed this sampler, while its own stands still.
+            self._repeats = self._repeats + 1 if start is self._counted_from else 0
+            epoch, self._counted_from = start.epoch + self._repeats, start
         for rows in self._planned().plan.walk(epoch):
             yield from rows.indices.tolist()
 

@@ -23,8 +23,9 @@ from xla_data._errors import UsageError
 from xla_data._ops.dataset import Dataset
 from xla_data._order.permutation import derive_seed
 from xla_data._sources.batching import Batching
+from xla_data._sources.content import content_of
 from xla_data._sources.jsonable import from_json, to_json
-from xla_data._sources.planned import content_of, identity
+from xla_data._sources.planned import identity
 from xla_data._sources.protocol import (
     Collate,
     Epoch,
