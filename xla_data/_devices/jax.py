@@ -1,13 +1,14 @@
 """The backend for JAX's devices and shardings. Importing this module loads JAX."""
 
-import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 import torch
+from jax._src import config
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 from jaxlib import xla_client
 
@@ -26,6 +27,9 @@ from xla_data._order.share import Share
 
 Array = np.ndarray[Any, Any]
 
+_MAX_LAYOUTS = 1024
+_shape_and_type = operator.attrgetter("shape", "dtype")
+
 
 class JaxBackend:
     """`device` is a `jax.Device`, a `Sharding`, or a dict of them that is nested like the batch."""
@@ -40,26 +44,37 @@ class JaxBackend:
         devices: set[Any] = self._first.device_set
         hosts = len({one.process_index for one in devices})
         self._share = Share() if needed is None else rows_held(share, needed, hosts)
-        # Batches of many shapes must not grow this without end.
-        self._layout = functools.lru_cache(4096)(functools.partial(_layout, self._share, batch_dim))
+        # `jax.enable_x64` holds for one thread, and uploads run on another.
+        self._x64 = config.enable_x64.value
+        self._layouts: dict[Hashable, list[_Layout]] = {}
 
     def upload(self, batch: Any) -> Any:
-        flat = flatten(batch)
-        if flat.jax_arrays:
-            flat = Flat(flat.rebuild(flat.tensors), fetch=True)
-        given = per_tensor(self._given, flat, "device", mask=self._first)
-        total = None if self._share.is_whole else global_rows(flat, self._share, self._batch_dim)
-        arrays = []
-        for path, tensor, entry in zip(flat.paths, flat.tensors, given, strict=True):
-            values = _own_copy(_to_numpy(tensor, path), path)
-            sharding = _replicated(self._first) if entry is None else entry
-            layout = self._layout(sharding, path, values.shape, values.dtype, total)
-            arrays.append(self._wrap(layout.put(values)))
-        return flat.rebuild(arrays)
+        return self.upload_many([flatten(batch)])[0]
 
     def upload_many(self, flats: Sequence[Flat]) -> list[Any]:
-        """Lets the prefetcher upload several batches in one turn at the GIL."""
-        return list(map(self.upload, flats))
+        x64 = self._x64 or config.enable_x64.value
+        with jax.transfer_guard("allow"), config.enable_x64(x64):
+            return [self._upload(flat, x64) for flat in flats]
+
+    def _upload(self, flat: Flat, x64: bool) -> Any:
+        if flat.jax_arrays:
+            flat = Flat(flat.rebuild(flat.tensors), fetch=True)
+        columns = list(map(_to_numpy, flat.tensors, flat.paths))
+        key = x64, *flat.paths, *map(_shape_and_type, columns)
+        if (layouts := self._layouts.get(key)) is None:
+            if len(self._layouts) >= _MAX_LAYOUTS:
+                self._layouts.clear()
+            layouts = self._layouts[key] = self._lay_out(flat, columns)
+        return flat.rebuild(self._wrap(list(map(_Layout.put, layouts, columns))))
+
+    def _lay_out(self, flat: Flat, columns: list[Array]) -> list["_Layout"]:
+        share, dim = self._share, self._batch_dim
+        given = per_tensor(self._given, flat, "device", mask=self._first)
+        total = None if share.is_whole else global_rows(flat, share, dim)
+        return [
+            _layout(share, dim, entry or _replicated(self._first), path, values, total)
+            for entry, path, values in zip(given, flat.paths, columns, strict=True)
+        ]
 
     def record_use(self, batch: Any) -> None:
         pass
@@ -70,8 +85,8 @@ class JaxBackend:
     def wait(self) -> None:
         jax.block_until_ready(jax.live_arrays())
 
-    def _wrap(self, array: jax.Array) -> Any:
-        return array
+    def _wrap(self, arrays: list[jax.Array]) -> Any:
+        return arrays
 
 
 def host_share(given: Any, batch_dim: int) -> Share | None:
@@ -86,6 +101,7 @@ def host_share(given: Any, batch_dim: int) -> Share | None:
 class _Layout:
     """How a host's values of one shape and dtype become a global array."""
 
+    path: Path
     aval: Any
     sharding: Sharding
     devices: list[Any]
@@ -93,7 +109,8 @@ class _Layout:
     """Each device's part of the host's values."""
 
     def put(self, values: Array) -> jax.Array:
-        shards = [values[index] for index in self.indices]
+        values = _own_copy(values, self.aval.dtype, self.path)
+        shards = list(map(values.__getitem__, self.indices))
         # The call beneath `jax.device_put`, which holds the GIL for five times as long.
         return xla_client.batched_device_put(self.aval, self.sharding, shards, self.devices)
 
@@ -103,17 +120,17 @@ def _layout(
     dim: int,
     given: Any,
     path: Path,
-    shape: tuple[int, ...],
-    dtype: np.dtype[Any],
+    values: Array,
     total: int | None,
 ) -> _Layout:
     """`total` is the size of the global batch, if the values are only `share` of it."""
-    sharding = _as_sharding(given)
+    sharding, shape = _as_sharding(given), values.shape
+    dtype = jax.dtypes.canonicalize_dtype(values.dtype)
     if isinstance(sharding, NamedSharding) and len(sharding.spec) > len(shape):
         sharding = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[: len(shape)]))
     if total is not None:
         shape = (*shape[:dim], total, *shape[dim + 1 :])
-    if len(shape) > dim and shape[dim] % (count := _row_parts(sharding, dim)[1]):
+    if len(shape) > dim and shape[dim] % (count := _row_parts(sharding, dim, len(shape))[1]):
         raise uneven_rows(path, shape[dim], count)
     try:
         regions = sharding.addressable_devices_indices_map(shape)
@@ -132,7 +149,7 @@ def _layout(
             start, stop = np.searchsorted(share.rows(total), index[dim].indices(total)[:2])
             index[dim] = slice(start, stop)
         indices.append((*index, ...))  # Without the dots, a 0-d array would give a scalar.
-    return _Layout(aval, sharding, list(regions), indices)
+    return _Layout(path, aval, sharding, list(regions), indices)
 
 
 def _rows_of(sharding: Sharding | None, dim: int) -> Share:
@@ -144,10 +161,10 @@ def _rows_of(sharding: Sharding | None, dim: int) -> Share:
     return Share(tuple(sorted(set(parts))), count)
 
 
-def _row_parts(sharding: Sharding, dim: int) -> tuple[list[int], int]:
+def _row_parts(sharding: Sharding, dim: int, ndim: int = 0) -> tuple[list[int], int]:
     """The part of the rows that each of this host's devices holds, and how many parts there are."""
     rows = len(sharding.device_set)  # Every axis of the mesh divides this.
-    shape = (rows,) * max(dim + 1, len(getattr(sharding, "spec", ())))
+    shape = (rows,) * max(dim + 1, ndim, len(getattr(sharding, "spec", ())))
     size = sharding.shard_shape(shape)[dim]
     regions = sharding.addressable_devices_indices_map(shape).values()
     return [(region[dim].start or 0) // size for region in regions if region], rows // size
@@ -172,26 +189,25 @@ def _replicated(like: Sharding) -> Sharding:
 
 
 def _to_numpy(tensor: torch.Tensor, path: Path) -> Array:
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise UsageError(
-            f"{field_name(path)} is a sparse or nested tensor, which JAX cannot hold. Make it "
-            "dense or pad it in the collate function."
-        )
     try:
         return tensor.numpy()
     except (TypeError, RuntimeError):
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise UsageError(
+                f"{field_name(path)} is a sparse or nested tensor, which JAX cannot hold. Make it "
+                "dense or pad it in the collate function."
+            ) from None
         # It needs a gradient, is on another device, or has a type such as bfloat16.
         plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         dtype = jax.numpy.dtype(str(tensor.dtype).removeprefix("torch."))
         return plain.view(-1).view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
 
 
-def _own_copy(values: Array, path: Path) -> Array:
+def _own_copy(values: Array, dtype: np.dtype[Any], path: Path) -> Array:
     """JAX may take a buffer over or read it later, and the source may refill its own.
 
     The copy has the 32 bits that JAX keeps by default. JAX itself would wrap what does not fit.
     """
-    dtype = values.dtype if values.itemsize < 8 else jax.dtypes.canonicalize_dtype(values.dtype)
     if dtype == values.dtype:
         return values.copy()
     if values.dtype == np.int64 and (fitted := _core.narrow(values.ravel())) is not None:

@@ -17,5 +17,5 @@ class TorchaxBackend(JaxBackend):
         super().__init__(jax.local_devices()[0] if sharding is None else sharding, share, batch_dim)
         self.device = torch.device("jax", 0)
 
-    def _wrap(self, array: jax.Array) -> Any:
-        return torch_view(array)
+    def _wrap(self, arrays: list[jax.Array]) -> Any:
+        return torch_view(arrays)

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from xla_data._ops.collate import jax_to_tensor
 from xla_data._running import jax_is_running
 
 Path = tuple[Hashable, ...]
@@ -112,8 +113,8 @@ class Flat:
         return self._visit_object(node, path)
 
     def _visit_array(self, array: np.ndarray, path: Path) -> _Build:
-        if array.dtype.kind == "V" and array.dtype.name == "bfloat16":  # JAX's extension of NumPy
-            return self._visit(torch.tensor(array.view(np.int16)).view(torch.bfloat16), path)
+        if (tensor := jax_to_tensor(array)) is not array:
+            return self._visit(tensor, path)
         if array.dtype.kind not in "biufc":
             self.nbytes += array.nbytes
             return _constant(array.copy())

@@ -44,6 +44,20 @@ def anonymous_file(size: int) -> int:
     return descriptor
 
 
+def write_file(parts: Sequence[memoryview]) -> int:
+    """The descriptor of an anonymous file that holds `parts`."""
+    parts, size = _with_table(parts)
+    descriptor = anonymous_file(size)
+    with mmap.mmap(descriptor, 0) as memory:
+        _lay_out(memory, 0, parts)
+    return descriptor
+
+
+def read_file(descriptor: int) -> list[memoryview]:
+    """The parts of such a file. A process that writes to one changes only its own copy."""
+    return list(_split(memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))))
+
+
 class Channel:
     """One end of a socket pair. One thread may send while another receives."""
 
@@ -57,18 +71,17 @@ class Channel:
 
     def send(self, parts: Sequence[memoryview]) -> None:
         """Sends what `encode` made. Raises OSError if the other side has gone."""
-        table = struct.pack(f"<{len(parts) + 1}q", len(parts), *(part.nbytes for part in parts))
-        size = _aligned(len(table)) + sum(_aligned(part.nbytes) for part in parts)
+        parts, size = _with_table(parts)
         if size <= _THROUGH_SOCKET:
             message = bytearray(_HEADER.pack(-1, size)) + bytes(size)
-            _lay_out(message, _HEADER.size, [memoryview(table), *parts])
+            _lay_out(message, _HEADER.size, parts)
             self._socket.sendall(message)
             return
         number, descriptors = self._free_slab(_ALIGNMENT + size)
         try:
             slab = self._outgoing[number]
             slab[0] = 1
-            _lay_out(slab, _ALIGNMENT, [memoryview(table), *parts])
+            _lay_out(slab, _ALIGNMENT, parts)
             if descriptors:
                 socket.send_fds(self._socket, [_HEADER.pack(number, size)], descriptors)
             else:
@@ -182,6 +195,13 @@ def _tensor(
     memory: Any, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
 ) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
+
+
+def _with_table(parts: Sequence[memoryview]) -> tuple[list[memoryview], int]:
+    """`parts` behind a table of their sizes, and the room that all of them take."""
+    table = struct.pack(f"<{len(parts) + 1}q", len(parts), *(part.nbytes for part in parts))
+    parts = [memoryview(table), *parts]
+    return parts, sum(_aligned(part.nbytes) for part in parts)
 
 
 def _aligned(size: int) -> int:

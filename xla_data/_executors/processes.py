@@ -9,7 +9,6 @@ import gc
 import mmap
 import multiprocessing
 import os
-import pickle
 import signal
 import socket
 import threading
@@ -23,7 +22,8 @@ from typing import Any
 from xla_data._errors import WorkerError
 from xla_data._executors.channel import Channel, anonymous_file, decode, encode
 from xla_data._executors.failure import Failure
-from xla_data._executors.forkserver import ServedProcess, pickle_by_value
+from xla_data._executors.forkserver import ServedProcess
+from xla_data._executors.job_copy import JobCopy, copy_job
 from xla_data._executors.protocol import Job, Outcome, Task, in_stage
 from xla_data._running import jax_is_running
 from xla_data._timing import Stage, Trace
@@ -57,7 +57,7 @@ class ProcessExecutor:
     def __init__(
         self, job: Job, workers: int, context: BaseContext | None = None, default: str | None = None
     ) -> None:
-        pickled = pickle_by_value(job) if context is None and jax_is_running() else None
+        pickled = copy_job(job) if context is None and jax_is_running() else None
         context = context or multiprocessing.get_context(default)
         self._workers: list[_Worker] = []
         self._closing = threading.Lock()
@@ -72,6 +72,8 @@ class ProcessExecutor:
             raise
         finally:
             os.close(descriptor)
+            if pickled:
+                pickled.close()
 
     def submit(self, task: Task) -> "_Pending":
         number = task.step % len(self._workers) if task.worker is None else task.worker
@@ -113,7 +115,7 @@ class _Worker:
         stages: mmap.mmap,
         descriptor: int,
         context: Any,
-        pickled: bytes | None,
+        pickled: JobCopy | None,
     ) -> None:
         self.job, self.number = job, number
         self.sent = self.received = 0
@@ -209,7 +211,7 @@ class _Pending:
         )
 
 
-def _serve(end: socket.socket, sent: Job | bytes, number: int) -> None:
+def _serve(end: socket.socket, sent: Job | JobCopy, number: int) -> None:
     # The terminal sends Ctrl-C to the workers too, but the parent decides what it means.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -226,7 +228,7 @@ def _serve(end: socket.socket, sent: Job | bytes, number: int) -> None:
     inbox: SimpleQueue[list[Any] | None] = SimpleQueue()
     dismissed = threading.Event()
     threading.Thread(target=_listen, args=(channel, inbox, dismissed), daemon=True).start()
-    job: Job = pickle.loads(sent) if isinstance(sent, bytes) else sent
+    job: Job = sent.load() if isinstance(sent, JobCopy) else sent
     job.enter_worker(number, len(stages))
     while (parts := inbox.get()) is not None and not dismissed.is_set():
         if (task := decode(parts)) is None:

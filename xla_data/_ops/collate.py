@@ -1,5 +1,6 @@
 """Turns the samples of our datasets into a batch."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 from xla_data._ops.ragged import RaggedRows, joined_rows
+from xla_data._running import jax_is_running
 from xla_data._timing import stage
 
 
@@ -21,9 +23,32 @@ def collate(samples: Sequence[Any]) -> Any:
         return _column(list(samples))
 
 
+def collate_as_torch(samples: Any) -> Any:
+    """`default_collate`, which also stacks JAX's arrays, and NumPy's with types such as bfloat16."""
+    try:
+        return default_collate(samples)
+    except TypeError:
+        if not jax_is_running():
+            raise
+    return default_collate(sys.modules["jax"].tree.map(jax_to_tensor, samples))
+
+
+def jax_to_tensor(value: Any) -> Any:
+    """Converts an array that torch does not know: JAX's, or NumPy's with one of JAX's types."""
+    if isinstance(value, np.ndarray):
+        added_type = value.dtype.isbuiltin == 2 and getattr(torch, value.dtype.name, None)
+        if added_type:
+            return torch.from_numpy(value.view(f"i{value.itemsize}").copy()).view(added_type)
+    elif jax_is_running() and isinstance(value, sys.modules["jax"].Array):
+        return torch.as_tensor(jax_to_tensor(np.array(value)))
+    return value
+
+
 def _column(rows: list[Any]) -> Any:
     if not rows or any(row is None for row in rows):
         return rows
+    if jax_to_tensor(rows[0]) is not rows[0]:
+        rows = list(map(jax_to_tensor, rows))
     first = rows[0]
     if isinstance(first, np.ndarray) and first.dtype.kind not in "biufc":
         return rows

@@ -16,6 +16,9 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from xla_data import _randomness
+from torch.utils.data import default_collate
+
+from xla_data._ops.collate import collate_as_torch
 from xla_data._devices.backend import find_rank
 from xla_data._errors import UsageError
 from xla_data._executors.protocol import Executor
@@ -119,7 +122,8 @@ class Reader(ABC):
 
     def _collate(self, samples: Sequence[Any]) -> Any:
         with stage("collate"):
-            batch = self.collate_fn(samples if self.batched else samples[0])
+            collate = collate_as_torch if self.collate_fn is default_collate else self.collate_fn
+            batch = collate(samples if self.batched else samples[0])
             del samples  # So that the time to free them counts as collating too.
             return batch
 
