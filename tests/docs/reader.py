@@ -39,6 +39,7 @@ def fill(bucket, records):
     bucket.put("web/0.parquet", parquet(pa.table({"text": TEXTS})))
     for suffix, data in zip(("bin", "idx"), megatron([[[7] * 2000]] * 200), strict=True):
         bucket.put(f"code.{suffix}", data)
+    bucket.put("prices/0.csv", b"low,high\n" + b"1.5,2\n" * 16)
     for file in records.iterdir():
         bucket.put(file.name, file.read_bytes())
     for file in (ROOT / "tests/frozen/tfds/toy/1.0.0").iterdir():
@@ -49,6 +50,7 @@ def furnish(folder, records):
     """The files in the reader's working folder."""
     (folder / "data").symlink_to(records)
     (folder / "train.tfrecord").symlink_to(records / "train-00000")
+    (folder / "chat.jsonl").write_text('{"input_ids": [1, 2], "score": 0.5, "text": "Hi"}\n')
     (folder / "train.py").write_text(TRAIN_PY)
     (old := folder / "old-cache").mkdir()
     facts = {"count": 1, "compress": True, "max_files_per_folder": 1000}

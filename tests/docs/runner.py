@@ -30,7 +30,7 @@ def run_python(page):
     xd.benchmark = functools.partial(xd.benchmark, steps=2)
     if page == "README":
         run_sample(page, samples.pop(0), {})  # The first screen must work when it is pasted.
-    if page == "tpu-vm":
+    if page == "start":
         return run_script(*samples)
     with reader.surroundings(page, needs_xla(page)) as names:
         for sample in samples:

@@ -79,8 +79,10 @@ def open_for(place: CachePath, source: Source, found: Survey, options: Options) 
         key_version=KEY_VERSION,
     )
     opened = _under_key(place, wanted)
-    watched = opened is None and found.opens_files and options.version is None
-    with files_opened_besides(found.files) if watched else contextlib.nullcontext([]) as others:
+    others: list[str] = []
+    with contextlib.ExitStack() as stack:
+        if opened is None and found.opens_files and options.version is None:
+            others = stack.enter_context(files_opened_besides(found.files))
         random = _is_random(source, found, opened, options.spot_check)
     if random and not options.freeze:
         raise UsageError(

@@ -1,5 +1,6 @@
 """Opens files of any format with the right dataset, for the commands."""
 
+from contextlib import suppress
 from typing import Any
 
 from xla_data._blocks.dataset import FileDataset

@@ -1,9 +1,7 @@
-"""What a checkpoint needs from torch_xla and JAX. Call these only with their arrays in hand."""
+"""What a checkpoint needs from torch_xla. Call these only with XLA tensors in hand."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import torch
 
 
@@ -15,17 +13,6 @@ def materialize(tensors: Sequence[torch.Tensor]) -> None:
     # any value that was left pending, such as the step's loss, may still need that buffer.
     for device in dict.fromkeys(tensor.device for tensor in tensors):
         torch_xla._XLAC._xla_sync_live_tensors(str(device), devices=[], wait=True)
-
-
-def jax_values(array: Any) -> np.ndarray[Any, Any]:
-    """The whole of a JAX array. All hosts that hold a part of it must call this together."""
-    import jax
-    from jax.experimental.multihost_utils import process_allgather
-
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        raise TypeError("a JAX random key has no plain form but jax.random.key_data(key)")
-    whole = array.is_fully_addressable or array.is_fully_replicated
-    return np.asarray(array if whole else process_allgather(array, tiled=True))
 
 
 def spans_hosts() -> bool:

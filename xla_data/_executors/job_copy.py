@@ -105,7 +105,7 @@ class _Pickler(ByValuePickler):
 
 
 def _shared_tensor(number: int, nbytes: int, dtype: torch.dtype, *view: Any) -> torch.Tensor:
-    storage = torch.UntypedStorage._new_shared_fd_cpu(_shared[number], nbytes)
+    storage = torch.UntypedStorage._new_shared_fd_cpu(_shared[number], nbytes)  # type: ignore[attr-defined]
     return torch.empty(0, dtype=dtype).set_(storage, *view)
 
 

@@ -38,7 +38,8 @@ def files_opened_besides(known: Collection[str]) -> Iterator[list[str]]:
         if count > 1 and os.path.isfile(path) and os.path.getmtime(path) < start
     }
     for spelling in os.path.abspath, os.path.realpath:  # The second is slow.
-        inputs = inputs and set(map(spelling, inputs)).difference(map(spelling, known))
+        if inputs:
+            inputs = set(map(spelling, inputs)).difference(map(spelling, known))
     others += sorted(path for path in inputs if not path.startswith(_SYSTEM + library_folders()))
 
 

@@ -24,7 +24,7 @@ def collate(samples: Sequence[Any]) -> Any:
 
 
 def collate_as_torch(samples: Any) -> Any:
-    """`default_collate`, which also stacks JAX's arrays, and NumPy's with types such as bfloat16."""
+    """`default_collate`, which also stacks JAX's arrays, and NumPy's of types like bfloat16."""
     try:
         return default_collate(samples)
     except TypeError:

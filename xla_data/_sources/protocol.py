@@ -13,15 +13,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from xla_data import _randomness
-from torch.utils.data import default_collate
-
-from xla_data._ops.collate import collate_as_torch
 from xla_data._devices.backend import find_rank
 from xla_data._errors import UsageError
 from xla_data._executors.protocol import Executor
+from xla_data._ops.collate import collate_as_torch
 from xla_data._ops.dataset import Dataset
 from xla_data._ops.streams.base import Stream
 from xla_data._order.permutation import derive_seed
