@@ -60,9 +60,18 @@ def test_a_look_at_one_batch_leaves_a_rank_in_step_with_the_others(steps):
         kept = iter(curious)
         next(kept), next(iter(curious))
         assert ids(curious) == ids(other)
-    if steps is None:
-        during = [(batch, next(iter(curious)))[0] for batch in curious]
-        assert [ids(during), ids(curious)] == epochs(other, 2)
+    during = [(batch, next(iter(curious)))[0] for batch in curious]
+    assert [ids(during), ids(curious)] == epochs(other, 2)
+
+
+@pytest.mark.parametrize("steps", [None, 12])
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_look_at_one_batch_from_inside_the_loop_leaves_its_state(steps, world_size):
+    curious, other = (shuffled(rank=0, world_size=world_size, steps=steps) for _ in range(2))
+    for seen, expected in zip(curious, other, strict=True):
+        next(iter(curious))
+        assert ids([seen]) == ids([expected])
+        assert curious.state_dict() == other.state_dict()
 
 
 def test_ranks_that_take_one_batch_from_each_pass_do_not_repeat_it_for_ever():

@@ -137,8 +137,9 @@ class EpochIterator:
         """Ends all that the epoch started, except for workers that are to stay."""
         if self._closed or os.getpid() != self._pid:
             return
-        self._closed, self._reading.open = True, False
+        self._closed = True
         context, workers = self._context, self._workers
+        context.position.close(self._reading)
         keep = context.keep_workers == "always" or (
             context.keep_workers == "finished" and self._finished
         )

@@ -48,6 +48,8 @@ class Position:
         self._pass_used = False
         self._latest: Reading | None = None
         self._peeks = 0
+        self._interrupted: dict[str, Any] = {}
+        """The attributes to put back if the pass begun during another takes only one batch."""
         # Replaced when the position is set from outside, after which open iterators leave it alone.
         self._generation = object()
 
@@ -60,6 +62,10 @@ class Position:
 
     def begin_pass(self) -> None:
         latest, start = self._latest, self.start
+        # Under `steps` the new pass goes on from here, and replaces all. Otherwise it has an epoch.
+        names = ("_latest", "pass_steps") if self.steps is None else vars(self).keys() - {"source"}
+        before = {name: getattr(self, name) for name in names}
+        interrupts = latest is not None and latest.open and self._taken > 0
         if self._pass_used:
             self._next_pass()
         elif latest is not None and self._left_endless_epoch():
@@ -68,20 +74,23 @@ class Position:
             # As in `zip(loader, loader)`, which must not pair each batch with itself.
             self.start = Start(start.seed, latest.epoch.start.epoch + 1)
         self.pass_steps = self._first_pass_step
+        if interrupts:
+            self._interrupted = before
 
     def begin_epoch(self, epoch: Epoch, *, has_peers: bool) -> Reading:
         """One rank of several may look at a batch alone, and must stay in step with the rest."""
-        opens_pass = self.pass_steps == self._first_pass_step
-        may_peek = has_peers and opens_pass and self._peeks < _MOST_PEEKS
+        may_peek = has_peers and not self._taken and self._peeks < _MOST_PEEKS
         self._latest = Reading(epoch, self._generation, may_peek, epoch.start.step)
         return self._latest
 
     def deliver(self, reading: Reading, step: int, progress: Any) -> None:
         reading.step, reading.progress = step, progress
-        if reading.generation is not self._generation:
+        if not self._follows(reading):
             return
         self._latest = reading
         self.pass_steps += 1
+        if self._taken > 1:
+            self._interrupted = {}
         if reading.may_peek:
             reading.may_peek = False
             self._peeks += 1
@@ -92,14 +101,22 @@ class Position:
         self._leave(reading)
 
     def finish(self, reading: Reading) -> None:
-        if reading.generation is self._generation:
+        if self._follows(reading):
             self._leave(reading)
             self._latest = None
+
+    def close(self, reading: Reading) -> None:
+        """After a look at one batch from inside the loop, the state is that of the loop again."""
+        reading.open = False
+        outer = self._interrupted.get("_latest")
+        if reading is self._latest and outer is not None and outer.open:
+            self._return_to_interrupted()
 
     def jump(self, start: Start, pass_number: int = 0, pass_steps: int = 0) -> None:
         self.start, self._latest, self._generation = start, None, object()
         self.pass_number, self._pass_used, self._peeks = pass_number, False, 0
         self.pass_steps = self._first_pass_step = pass_steps
+        self._interrupted = {}
 
     def set_epoch(self, epoch: int) -> None:
         """Loops set the epoch that they are resuming too, which must not rewind it."""
@@ -119,6 +136,19 @@ class Position:
     def end_pass(self) -> None:
         """All `steps` were delivered."""
         self._pass_used = True
+
+    @property
+    def _taken(self) -> int:
+        """Batches that the latest pass has delivered."""
+        return self.pass_steps - self._first_pass_step
+
+    def _follows(self, reading: Reading) -> bool:
+        if reading is self._interrupted.get("_latest"):
+            self._return_to_interrupted()
+        return reading.generation is self._generation
+
+    def _return_to_interrupted(self) -> None:
+        vars(self).update(self._interrupted, _interrupted={})
 
     def _left_endless_epoch(self) -> bool:
         latest = self._latest
@@ -141,4 +171,4 @@ class Position:
         """A copy continues with the next batch."""
         start = self.start if self._latest is None else self._latest.here()
         moved = {"start": start, "_first_pass_step": self.pass_steps, "_pass_used": False}
-        return {**vars(self), **moved, "_latest": None, "source": None}
+        return {**vars(self), **moved, "_latest": None, "_interrupted": {}, "source": None}
