@@ -1,6 +1,7 @@
 import itertools
 import json
 import random
+from datetime import timedelta
 
 import pytest
 import torch
@@ -165,7 +166,9 @@ def test_random_numbers_that_a_seed_cannot_reach_on_threads_cause_a_warning(opti
 
 
 @pytest.mark.parametrize("make", [Ours, Noisy, Counting])
-def test_a_state_moves_to_another_world_size(make):
+def test_a_state_moves_to_another_world_size(make, monkeypatch):
+    monkeypatch.setattr("xla_data._torch_compat.rank_agreement._ARRIVAL", timedelta())
+
     def build(rank, world_size):
         options = {"shuffle": make is not Counting, "drop_last": True, "seed": 4}
         place = {"rank": rank, "world_size": world_size}

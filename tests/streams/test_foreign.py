@@ -230,6 +230,12 @@ def test_ranks_without_a_process_group_compare_their_samples(monkeypatch, tmp_pa
     alone.same_on_all_ranks = True
     assert read(alone, 1) == [[12, 13], [16, 17]]
 
+    monkeypatch.setenv("XLA_DATA_CACHE", str(tmp_path / "another host"))
+    assert read(same, 1) == [[2, 3], [6, 7]]
+    monkeypatch.setattr("xla_data._torch_compat.rank_agreement.find_rank", lambda: (1, 2))
+    with pytest.raises(xd.XlaDataError, match="no other rank on this host"):
+        read(same, 1)
+
 
 def test_two_processes_compare_their_samples_and_gather_their_states(tmp_path):
     found = run_reporting("-m", "tests.streams.two_ranks", tmp_path)

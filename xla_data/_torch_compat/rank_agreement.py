@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from xla_data._devices.backend import find_rank
 from xla_data._errors import UsageError
 from xla_data._sources.batching import Batching
 from xla_data._storage.file_cache import cache_root
@@ -32,6 +33,7 @@ class RankAgreement:
     def __init__(self, dataset: Any, batching: Batching) -> None:
         self._dataset, self._name = dataset, type(dataset).__name__
         self._rank, self._world_size = batching.rank, batching.world_size
+        self._batch_size = batching.global_size
         self._compared: set[tuple[int, int]] = set()
         # Rank 0 does not wait, so that one process can run the ranks one after another.
         self._confirmed = self._rank == 0
@@ -56,8 +58,7 @@ class RankAgreement:
             return
         self._compared.add((worker, batch))
         place = f"epoch {epoch}, worker {worker}, batch {batch}"
-        read = repr([self._name, self._world_size, place, *map(list, checksums)])
-        digest = hashlib.sha256(read.encode()).hexdigest()[:32]
+        digest = _digest([self._name, self._world_size, place, *map(list, checksums)])
         if in_group and self._differs_in_group(place, digest):
             raise UsageError(
                 f"Rank {self._rank} read other samples from {self._name} than another rank did "
@@ -65,7 +66,7 @@ class RankAgreement:
                 f"others. Give all ranks the same files, seed and num_workers. {_USE_BATCH_SIZE} "
                 "If only its augmentations differ, set dataset.same_on_all_ranks = True."
             )
-        if not in_group and not self._confirmed_on_host(digest):
+        if not in_group and not self._confirmed_on_host(place, digest):
             raise UsageError(
                 f"With global_batch_size, each rank reads all of {self._name} and keeps a slice, "
                 "which loses samples if it shards or shuffles itself by rank, and no other rank on "
@@ -94,10 +95,14 @@ class RankAgreement:
             return False
         return arrived
 
-    def _confirmed_on_host(self, digest: str) -> bool:
-        """Leaves an empty file named for the digest, and waits for that of another rank."""
+    def _confirmed_on_host(self, place: str, digest: str) -> bool:
+        """Leaves an empty file named for the digest, and waits for that of another rank.
+
+        A process outside any job may read one share by itself, unless another rank contradicts it.
+        """
         folder = cache_root() / "ranks"
-        own = folder / f"{digest}-{self._rank}"
+        topic = _digest([self._name, self._world_size, self._batch_size, place])
+        own = folder / f"{topic}-{digest}-{self._rank}"
         for file in folder.glob("*"):
             with contextlib.suppress(OSError):
                 if file.stat().st_mtime < time.time() - _KEPT_SECONDS:
@@ -106,9 +111,16 @@ class RankAgreement:
             folder.mkdir(parents=True, exist_ok=True)
             own.touch()
         deadline = time.monotonic() + _ARRIVAL.total_seconds()
-        while not self._confirmed and {*folder.glob(f"{digest}-*")} <= {own}:
+        while not self._confirmed and {*folder.glob(f"{topic}-{digest}-*")} <= {own}:
             if time.monotonic() > deadline:
-                return False
+                ranks = {file.name.rpartition("-")[2] for file in folder.glob(f"{topic}-*")}
+                if find_rank()[1] > 1 or ranks - {str(self._rank)}:
+                    return False
+                break
             time.sleep(_POLL_SECONDS)
         self._confirmed = True
         return True
+
+
+def _digest(values: list[Any]) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
