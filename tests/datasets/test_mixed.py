@@ -73,6 +73,8 @@ def test_a_partial_pass_is_spread_over_the_source():
         lambda mixed: torch.utils.data.DataLoader(mixed, 50, shuffle=True),
         lambda mixed: torch.utils.data.DataLoader(mixed.map(dict), 50, shuffle=True),
         lambda mixed: xd.DataLoader(xd.mix([mixed], [1]), 50, shuffle=True, seed=0),
+        lambda mixed: xd.DataLoader(mixed, 50, sampler=torch.utils.data.RandomSampler(mixed)),
+        lambda mixed: xd.DataLoader(mixed, 50, sampler=xd.DataLoader(mixed, shuffle=True).sampler),
     ],
 )
 def test_the_partial_pass_goes_to_other_samples_in_each_epoch(load):
@@ -82,6 +84,17 @@ def test_the_partial_pass_goes_to_other_samples_in_each_epoch(load):
         visits.update(x for source, x in pairs(loader) if source == 1)
     assert len(visits) == 100
     assert max(visits.values()) <= 6
+
+
+def test_an_index_keeps_its_sample_for_a_sampler_that_chooses_and_for_an_older_state():
+    mixed = xd.mix(sources(15, 10), [1, 1])
+    choosing = xd.DataLoader(mixed, 5, sampler=list(range(len(mixed))))
+    resumed = xd.DataLoader(mixed, 5, sampler=torch.utils.data.SequentialSampler(mixed))
+    state = resumed.state_dict()
+    del state["settings"]["rotates"]
+    resumed.load_state_dict(state)
+    first = pairs(choosing)
+    assert [pairs(choosing), pairs(resumed), pairs(resumed)] == 3 * [first]
 
 
 def test_buckets_of_a_mixture_keep_their_sizes_while_its_partial_pass_moves():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch.utils.data import default_collate
@@ -59,14 +59,23 @@ class PlannedSource(Source):
         self._seed = seed
         self._length = len(dataset)
         fits = saved is not None and saved.settings.get("dataset", {}).get("length") == self._length
-        self._plan = self._make_plan(seed, saved if fits else None)
+        self._followed = saved if fits else None
+        self._plan = self._make_plan(seed, self._followed)
         self._refuse_short_batch()
 
     @property
     def plan(self) -> Plan:
         if len(self._dataset) != self._length:  # A user's dataset may grow between epochs.
-            self._plan, self._length = self._make_plan(self._seed, None), len(self._dataset)
+            self._followed, self._length = None, len(self._dataset)
+            self._plan = self._make_plan(self._seed, None)
         return self._plan
+
+    def plan_for_others(self) -> Plan:
+        """The same samples without a mixture's aliases, which indexing does not accept."""
+        plan = self.plan
+        if isinstance(plan.order, MixOrder) and not self._dataset._is_scheduled:
+            return self._make_plan(self._seed, self._followed, "repeats")
+        return plan
 
     def reader(self, collate_fn: Collate) -> Reader:
         return self._make_reader(collate_fn)
@@ -105,6 +114,7 @@ class PlannedSource(Source):
         if state.step > plan.steps:
             raise damaged(f"it stands at step {state.step} of {plan.steps}")
         self._plan, self._seed, self._length = plan, state.seed, len(self._dataset)
+        self._followed = state
 
     def start_of_pass(self, seed: int, number: int, steps: int) -> Start:
         return Start(seed, *divmod(number * steps, max(1, self.plan.steps)))
@@ -119,7 +129,9 @@ class PlannedSource(Source):
         if rest and batching.world_size > 1 and not has_rule:
             raise batching.short_batch_error(rest)
 
-    def _make_plan(self, seed: int, state: State | None) -> Plan:
+    def _make_plan(
+        self, seed: int, state: State | None, indices: Literal["aliases", "repeats"] = "aliases"
+    ) -> Plan:
         dataset, batching = self._dataset, self._batching
         size, shuffle = batching.global_size, batching.shuffle
         ends: dict[str, Any] = {"drop_last": batching.drop_last, "pad_last": batching.pad_last}
@@ -134,7 +146,7 @@ class PlannedSource(Source):
             request = OrderRequest(
                 seed if shuffle else 0, shuffle, size, saved=saved, resumed_at=at, **ends
             )
-            order = dataset._order(replace(request, indices="aliases"))
+            order = dataset._order(replace(request, indices=indices))
         order = plain if order is None else order
         return Plan(order, size, batching.share, last_batch=batching.last_batch, **ends)
 
@@ -197,6 +209,8 @@ class DatasetReader(Reader):
     """For a `Dataset` of ours, which answers for a whole batch."""
 
     stateless = True
+    rotates = False
+    """Whether a mixture's partial pass moves with the epoch, though a sampler gives the indices."""
 
     def __init__(self, dataset: Dataset, collate_fn: Collate, batched: bool, rank: int) -> None:
         super().__init__(dataset, collate_fn, batched)
@@ -225,7 +239,8 @@ class DatasetReader(Reader):
     def _indices(self, task: Task) -> Indices:
         if type(task.keys) is ValidIndices:
             return np.asarray(task.keys)
-        return checked_indices(task.keys, len(self.dataset))
+        indices = checked_indices(task.keys, len(self.dataset))
+        return self.dataset._in_epoch(indices, task.epoch) if self.rotates else indices
 
 
 def identity(dataset: Any) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class EpochSampler(Sampler[Any]):
         else:  # Another loader may have borrowed this sampler, while its own stands still.
             self._repeats = self._repeats + 1 if start is self._counted_from else 0
             epoch, self._counted_from = start.epoch + self._repeats, start
-        for rows in self._planned().plan.walk(epoch):
+        for rows in self._planned().plan_for_others().walk(epoch):
             yield from rows.indices.tolist()
 
     def __len__(self) -> int:

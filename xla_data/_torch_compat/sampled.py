@@ -25,7 +25,7 @@ from xla_data._order.permutation import derive_seed
 from xla_data._sources.batching import Batching
 from xla_data._sources.content import content_of
 from xla_data._sources.jsonable import from_json, to_json
-from xla_data._sources.planned import identity
+from xla_data._sources.planned import DatasetReader, identity
 from xla_data._sources.protocol import (
     Collate,
     Epoch,
@@ -37,7 +37,7 @@ from xla_data._sources.protocol import (
     WorkerLayout,
     known_length,
 )
-from xla_data._sources.state import State
+from xla_data._sources.state import State, require_same
 from xla_data._torch_compat.readers import reader_for
 from xla_data._torch_compat.samplers import Samplers
 from xla_data._torch_compat.saved_generators import SavedGenerators
@@ -52,13 +52,18 @@ class SampledSource(Source):
         self._seeded = seeded
         self._epoch_at_load: int | None = None
         self._seeds = samplers.initial_seeds()
+        is_mixture = isinstance(dataset, Dataset) and dataset._identity().get("kind") == "mix"
+        self._rotates = is_mixture and samplers.ignores_samples
         self._globals = SavedGenerators()
         if samplers.seeds_itself:
             self._globals.names.add("torch")
 
     def reader(self, collate_fn: Collate) -> Reader:
         batched, rank = self._samplers.batched, self._samplers.rank or 0
-        return reader_for(self._dataset, batched, rank, collate_fn, seeded=self._seeded)
+        reader = reader_for(self._dataset, batched, rank, collate_fn, seeded=self._seeded)
+        if isinstance(reader, DatasetReader):
+            reader.rotates = self._rotates
+        return reader
 
     def open(self, start: Start, workers: WorkerLayout) -> Epoch:
         if isinstance(self._dataset, Dataset) and self._dataset._is_scheduled:
@@ -87,6 +92,7 @@ class SampledSource(Source):
             "drop_last": batching.drop_last,
             "pad_last": batching.pad_last,
             "sampler": samplers.settings(),
+            **({"rotates": True} if self._rotates else {}),
         }
 
     def content_digest(self) -> str | None:
@@ -102,7 +108,8 @@ class SampledSource(Source):
         return {} if world_size == 1 or shards_itself else {"rank": rank, "seeds": self._seeds}
 
     def check(self, state: State) -> None:
-        super().check(state)
+        # A state of release 0.1 keeps its order, which does not rotate.
+        require_same({**state.settings, "rotates": None}, {**self.settings(), "rotates": None})
         ours, saved = self.owner(), state.cursor
         theirs = state.workers.get("owner", ours)
         own_order = any(map(saved.get, ("generators", "at_open", "at_first", "sampler_state")))
@@ -160,6 +167,7 @@ class SampledSource(Source):
                 deque(keys, maxlen=0)
         self._globals.load(saved.get("global", {}))
         self._epoch_at_load = samplers.epoch
+        self._rotates = state.settings.get("rotates", False)
 
 
 class _SampledEpoch(Epoch):

@@ -15,6 +15,19 @@ from xla_data._sources.jsonable import to_json
 from xla_data._sources.protocol import ValidIndices, known_length
 from xla_data._sources.state import is_stateful
 
+# Of torch, torchdata and Accelerate. By name, since a subclass may look at the samples.
+_IGNORING_SAMPLES = frozenset(
+    [
+        "BatchSampler",
+        "BatchSamplerShard",
+        "DistributedSampler",
+        "RandomSampler",
+        "SeedableRandomSampler",
+        "SequentialSampler",
+        "StatefulDistributedSampler",
+    ]
+)
+
 
 class Samplers:
     def __init__(self, sampler: Any, batch_sampler: Any, generator: torch.Generator | None) -> None:
@@ -36,6 +49,11 @@ class Samplers:
         """Whether the order is that of torch's `shuffle=True`, which one drawn number decides."""
         plain = not self.batched or type(self.outer) is BatchSampler
         return plain and type(self.inner) is RandomSampler and self.inner.generator is None
+
+    @property
+    def ignores_samples(self) -> bool:
+        """Whether only the dataset's length decides the indices, and no weight or size of a row."""
+        return all(type(sampler).__name__ in _IGNORING_SAMPLES for sampler in self.all)
 
     @property
     def epoch(self) -> int | None:
