@@ -61,6 +61,7 @@ def main() -> None:
     model = nn.Sequential(nn.Flatten(), nn.Linear(192, 128), nn.ReLU(), nn.Linear(128, 10))
     model.to(train.device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, step_size=12)
     for _ in range(15):
         for batch in train:
             optimizer.zero_grad()
@@ -68,6 +69,7 @@ def main() -> None:
             logits = model(batch["image"] / 255 - 0.5)
             nn.functional.cross_entropy(logits, batch["label"]).backward()
             optimizer.step()
+        schedule.step()
 
     # The last batch is padded to the same shape, and the mask leaves its extra rows out.
     correct = seen = torch.zeros((), dtype=torch.int64).to(test.device)

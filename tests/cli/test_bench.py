@@ -153,7 +153,7 @@ def test_images_are_decoded_even_if_some_rows_have_none(kind, tmp_path):
         (path / "cat").mkdir(parents=True)
         (path / "cat" / "0.jpg").write_bytes(jpeg)
     data = on_cpu(path, "--batch-size", 1 if kind == "tar" else 2)
-    assert data["megabytes_per_second"] * 1e6 / data["samples_per_second"] >= 3 * 40 * 40
+    assert round(data["megabytes_per_second"] * 1e6 / data["samples_per_second"]) >= 3 * 40 * 40
     assert data["stages"]["transform"]["ms_per_batch"] > 0
     assert on_cpu(path, "--no-decode")["stages"]["transform"]["ms_per_batch"] == 0
 

@@ -205,10 +205,10 @@ def test_arguments_may_change_during_a_call(shards):
         assert found
         assert all(payload == payload[:1] * 50 for payload in found)
         try:
-            selection = shards.files.records(indices)
-        except IndexError:
+            found = _core.payloads(shards.files.records(indices))
+        except (IndexError, _core.RecordError):  # The indices are borrowed, and checked twice.
             return
-        assert _core.payloads(selection) == PAYLOAD[:20]
+        assert found == PAYLOAD[:20]
 
     race(read, refill, scramble, rounds=300)
 

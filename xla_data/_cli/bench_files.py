@@ -14,6 +14,7 @@ from xla_data._bench.wording import counted
 from xla_data._blocks.dataset import FileDataset
 from xla_data._cli.opening import TABLES, TFRECORD, open_dataset, reader_of
 from xla_data._errors import CorruptRecordError, SchemaError, UsageError
+from xla_data._formats.datasets import TokenDataset
 from xla_data._formats.tfrecord import features as specs
 from xla_data._formats.tfrecord.inference import infer_features
 from xla_data._formats.tfrecord.survey import Survey
@@ -40,7 +41,8 @@ def files_job(paths: list[str], setup: Setup, **options: Any) -> Job:
     if not len(records):
         raise _nothing_in(paths)
     what = f"{counted(len(records), 'record')}{fields} in {files}, through {reader}"
-    samples, dataset = _first_rows(records), records
+    samples = _first_rows(records)
+    dataset: Dataset = records
     batch_size = max(1, min(BATCH_SIZE, _BATCH_BYTES * len(records) // size))
     if reader == TFRECORD and setup.cache:
         small = size <= _WARM_BYTES and len(records) <= _WARM_RECORDS
@@ -94,7 +96,7 @@ def _open(
     else:
         if reader == "TokenDataset" and options["length"] is None:
             with suppress(UsageError):  # It has no documents. Any other cause comes up again.
-                return opened(), ""
+                return TokenDataset(paths, dtype=options["dtype"]), ""
             length = min(_TOKENS, max(1, len(opened(length=1)) // BATCH_SIZE))
             notes.append(f"Samples are windows of {counted(length, 'token')}; --length sets that.")
             return opened(length=length), ""
@@ -114,7 +116,7 @@ def _note_padding(padded: int, notes: list[str]) -> None:
 def _static_columns(table: FileDataset, opened: Callable[..., FileDataset]) -> dict[str, Any]:
     """Specs under which nulls are zeros, and each list has the longest of the first rows' sizes."""
     columns: dict[str, Any] = {}
-    for column in table._format._columns:  # type: ignore[attr-defined]
+    for column in table._format._columns:
         columns[column.name] = None
         if column.dtype is not None:
             kind = specs.Float if column.dtype.kind == "f" else specs.Int64

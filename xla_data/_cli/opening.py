@@ -21,7 +21,7 @@ _FILES_TRIED = 3
 _KINDS = (
     DataFiles(),
     DataFiles("data", (".json", ".jsonl", ".ndjson", ".npy")),
-    DataFiles("data", recursive=True),
+    DataFiles("data", (".jpg", ".jpeg", ".png"), recursive=True),
 )
 
 
