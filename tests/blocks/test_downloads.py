@@ -130,6 +130,23 @@ def test_a_cache_too_small_costs_only_speed_and_the_size_it_asks_for_suffices(
         assert first_steps(needed) == global_batches[:14]
 
 
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_later_epochs_beyond_the_cache_cost_no_more_than_the_first(
+    server, tmp_path, monkeypatch, executor
+):
+    monkeypatch.setattr(layout, "_WANTED_BLOCKS", 32)
+    options = {"executor": executor, "num_workers": 1, "persistent_workers": True}
+    loader = loader_of(dataset_on(tmp_path, SIZE * 6 // 10), **options)
+    requests = []
+    with contextlib.closing(loader):
+        for _ in range(2):
+            server.requests.clear()
+            with downloading_at_most(server, 1.02):
+                assert sorted(flat(steps(loader))) == list(range(TOTAL))
+            requests.append(len(server.requests))
+    assert requests[1] <= requests[0]
+
+
 def test_a_local_copy_resumes_the_order_of_the_bucket(global_batches, tmp_path):
     loader = loader_of(dataset_on(tmp_path / "cache"))
     batches = iter(loader)

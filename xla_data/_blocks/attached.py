@@ -22,7 +22,18 @@ class Attachment(NamedTuple):
     tag: int
     path: str | None
     """Of its copy in the cache, if it has one."""
+    inode: int | None
     memory: int
+
+    def is_lost(self) -> bool:
+        """Whether its copy was evicted. The core stays on that file, even after a new download."""
+        return self.path is not None and (self.inode is None or _inode(self.path) != self.inode)
+
+
+def _inode(path: str | None) -> int | None:
+    with suppress(OSError):
+        return None if path is None else os.stat(path).st_ino
+    return None
 
 
 def source_of(offsets: Offsets, base: int, **where: Any) -> _core.Source:
@@ -45,7 +56,13 @@ class AttachedRows:
         self._has_all: bool | None = None
 
     def has_all(self) -> bool:
-        """Whether every row that needs a copy has one."""
+        """Whether every row that needs a copy has one, which is still in the cache."""
+        if self._covers_all():
+            for attachment in filter(Attachment.is_lost, list(self.by_tag.values())):
+                self.detach(attachment.tag)
+        return self._covers_all()
+
+    def _covers_all(self) -> bool:
         if (has_all := self._has_all) is None:
             table = self._table
             has_all = self._rows >= table.counts[~table.in_place].sum()
@@ -61,7 +78,7 @@ class AttachedRows:
         """`offsets` are those of the piece's rows. `where` is for `_core.Source`."""
         tag = next(self._tags)
         source = source_of(offsets, base, tag=tag, **where)
-        attachment = Attachment(piece, source, tag, copy, len(where.get("data", ())))
+        attachment = Attachment(piece, source, tag, copy, _inode(copy), len(where.get("data", ())))
         self.add_to(self.core, attachment)
         self.by_tag[tag] = self.by_piece[piece] = attachment
         self._count(attachment, 1)
@@ -90,6 +107,6 @@ class AttachedRows:
                     return
                 # A whole copy that is still there stays, since every batch may need a row of it.
                 whole = oldest.piece == self._table.whole(oldest.piece.file)
-                if whole and (oldest.path is None or os.path.exists(oldest.path)):
+                if whole and not oldest.is_lost():
                     return self.by_tag.move_to_end(oldest.tag)
             self.detach(oldest.tag)

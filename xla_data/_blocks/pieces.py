@@ -140,7 +140,10 @@ class Pieces:
         return copy
 
     def _attachment(self, copy: Copy) -> Attachment:
-        if (known := self.attached.by_piece.get(copy.piece)) and known.path == copy.path:
+        known = self.attached.by_piece.get(copy.piece)
+        if known and known.is_lost():
+            self.attached.detach(known.tag)
+        elif known and known.path == copy.path:
             return known
         where = {"path": os.fsencode(copy.path), "size": copy.size}
         if copy.piece == self._table.whole(copy.piece.file):

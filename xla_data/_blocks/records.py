@@ -4,7 +4,6 @@ A batch whose rows are all attached costs one call of the core. Attached copies 
 one may have been evicted or damaged. The read then fails, and is repeated once that is mended.
 """
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -125,8 +124,7 @@ class RecordReader:
 
     def _detach_lost(self, tags: Indices, failed: int) -> None:
         for attachment in filter(None, map(self._attached.by_tag.get, np.unique(tags).tolist())):
-            path = attachment.path
-            if attachment.tag == failed or (path is not None and not os.path.exists(path)):
+            if attachment.tag == failed or attachment.is_lost():
                 self._attached.detach(attachment.tag)
                 self.fetcher.forget(attachment.piece)
 
