@@ -181,6 +181,21 @@ def test_a_copy_that_is_lost_or_spoilt_is_fetched_again(server, tmp_path, harm):
     assert ids(dataset) == list(range(60))
 
 
+def test_a_download_that_another_loader_gives_up_is_made_again(server, new_host):
+    path = published(server, shards([20]), new_host)
+    dataset = xd.TFRecordDataset(path, FEATURES, index_dir=INDEXES)
+    fetcher, piece, started = dataset._reader.fetcher, dataset._table.whole(0), threading.Event()
+    server.fail(503, None, name="data/")
+    server.admit = lambda request, admit=server.admit: (admit(request), started.set())[0]
+    dataset._reader.offsets(0)
+    started.clear()
+    task = fetcher.start(piece)
+    assert started.wait(60)
+    task.cancel()
+    server.heal()
+    assert fetcher.wait(piece, task).piece == piece
+
+
 def test_a_cache_too_small_for_one_shard_falls_back_to_ranges(server, tmp_path):
     files = shards([30] * 3, padding=100)
     cache = xd.FileCache(tmp_path / "cache", 1000)

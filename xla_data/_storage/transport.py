@@ -7,6 +7,7 @@ import random
 import re
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager, suppress
 from time import monotonic
 from typing import Any, TypeVar
@@ -109,7 +110,9 @@ class Transport:
                 if isinstance(error, _NO_CONTACT) and self._server(url) not in _answered:
                     limit = min(limit, _FIRST_CONTACT_SECONDS)
             spent = monotonic() - start
-            if spent >= limit or cancellation().wait(min(pause, limit - spent)):
+            if cancellation().wait(max(min(pause, limit - spent), 0)):
+                raise CancelledError
+            if spent >= limit:
                 raise StorageError(
                     f"{redact(url)}: gave up after {attempts} attempts in {spent:.0f} s; the last: "
                     f"{cause}. Check the connection to {self._describe_server(url)}, or allow "
