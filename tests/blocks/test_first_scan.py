@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import socket
 import threading
 
 import pytest
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import xla_data as xd
 from tests.support.shards import FEATURES, ids, shards, upload
 from xla_data._blocks import division
+from xla_data._storage.store import Storage
 
 FILES = shards([20] * 48, padding=100)
 SIZE = sum(map(len, FILES.values()))
@@ -34,6 +36,10 @@ def test_hosts_together_read_the_data_about_once(server, tmp_path, through):
         together.wait(60)
         assert len(xd.TFRecordDataset(path, index_dir=index_dir)) == 960
         together.wait(60)
+        if through == "process group":
+            if not (worker := os.fork()):
+                os._exit(division.JobBoard.exists())
+            assert os.waitpid(worker, 0)[1] == 0
 
     hosts = [FORK.Process(target=host, args=(rank,)) for rank in range(3)]
     for each in hosts:
@@ -60,6 +66,22 @@ def test_the_files_of_a_host_that_died_are_scanned_by_another(server, new_host, 
     new_host()
     monkeypatch.setattr(division, "SILENCE_SECONDS", 0.3)
     assert ids(xd.TFRecordDataset(path, FEATURES, **options)) == list(range(960))
+
+
+def test_a_host_that_finds_the_results_claims_nothing(server):
+    board, ran = division.FolderBoard(Storage(), "gs://bucket/indexes"), []
+    division.divide(board, ["a", "b"], ran.append, lambda name: name == "a", 2)
+    assert sorted(ran) == ["a", "b"]
+    assert {each.name for each in server.requests if each.kind == "begin"} == {"indexes/.scan-b.0"}
+
+
+def test_the_jobs_store_takes_an_index_beyond_its_limit_for_a_message(monkeypatch):
+    listener = socket.create_server(("127.0.0.1", 0))
+    store = dist.TCPStore(*listener.getsockname(), 1, True, master_listen_fd=listener.detach())
+    monkeypatch.setattr(dist.distributed_c10d, "_get_default_store", lambda: store)
+    board, index = division.JobBoard(), os.urandom(9 << 20)
+    board.put("index", index)
+    assert board.get("index") == index
 
 
 def test_an_index_dir_that_cannot_be_written_costs_only_a_warning(server):

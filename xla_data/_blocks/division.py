@@ -6,6 +6,7 @@ so nobody waits for a host that has died or never comes. A lost race only repeat
 """
 
 import contextlib
+import os
 import random
 import secrets
 import threading
@@ -24,6 +25,8 @@ from xla_data._storage.store import Storage
 _HEARTBEAT_SECONDS = 1.5
 SILENCE_SECONDS = 6.0
 _POLL_SECONDS = 0.2
+# torch's store drops the connection of a client that sends over 8 MiB at once.
+_PART_BYTES = 4 << 20
 
 
 class Board(Protocol):
@@ -62,12 +65,15 @@ class FolderBoard:
 class JobBoard:
     """The key-value store of torch's default process group."""
 
+    _inherited: object = None
+    """The group of the process that forked this one. Two users would garble its connection."""
+
     def __init__(self) -> None:
         self._store = dist.PrefixStore("xla_data/scan", dist.distributed_c10d._get_default_store())
 
-    @staticmethod
-    def exists() -> bool:
-        return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    @classmethod
+    def exists(cls) -> bool:
+        return _job_group() not in (None, cls._inherited) and dist.get_world_size() > 1
 
     def get(self, key: str) -> bytes | None:
         with contextlib.suppress(RuntimeError):
@@ -78,7 +84,9 @@ class JobBoard:
     def put(self, key: str, value: bytes, *, replace: bool = True) -> None:
         with contextlib.suppress(RuntimeError):
             if replace:
-                self._store.set(key, value)  # type: ignore[arg-type]
+                self._store.set(key, value[:_PART_BYTES])  # type: ignore[arg-type]
+                for start in range(_PART_BYTES, len(value), _PART_BYTES):
+                    self._store.append(key, value[start : start + _PART_BYTES])  # type: ignore[arg-type]
             else:
                 self._store.compare_set(key, "", value)  # type: ignore[arg-type]
 
@@ -86,10 +94,24 @@ class JobBoard:
         self.put(key, b"")
 
 
-def divide(board: Board, tasks: dict[str, Callable[[], None]], at_once: int) -> None:
-    """Runs every task, but never while another host is running the one of the same name.
+def _job_group() -> object:
+    return dist.group.WORLD if dist.is_available() else None
 
-    A task should begin by looking for the results of whoever ran it before.
+
+os.register_at_fork(after_in_child=lambda: setattr(JobBoard, "_inherited", _job_group()))
+
+
+def divide(
+    board: Board,
+    names: list[str],
+    run: Callable[[str], object],
+    was_run: Callable[[str], bool],
+    at_once: int,
+) -> None:
+    """Runs the task of every name, but never while another host has claimed it.
+
+    A task should begin by looking for the results of whoever ran it before. One that `was_run`
+    takes no claim, so hosts do not queue to read those results.
     """
     me = secrets.token_hex(8).encode()
     heard: dict[bytes, tuple[bytes | None, float]] = {}
@@ -97,20 +119,22 @@ def divide(board: Board, tasks: dict[str, Callable[[], None]], at_once: int) -> 
 
     def attempt(name: str) -> bytes | None:
         """Runs the task, or gives the host that is running it."""
-        keys = [name]
-        while True:
-            if (holder := board.get(keys[-1])) is None:
-                board.put(keys[-1], me, replace=False)
-                holder = board.get(keys[-1]) or me
-            if holder not in dead:
-                break
-            keys.append(f"{name}.{len(keys)}")
-        if holder != me:
-            return holder
+        claims: list[str] = []  # Those of dead hosts, and then ours.
+        holder = None
+        while holder != me:
+            key = f"{name}.{len(claims)}"
+            if (holder := board.get(key)) is None:
+                if was_run(name):
+                    break
+                board.put(key, me, replace=False)
+                holder = board.get(key) or me
+            if holder != me and holder not in dead:
+                return holder
+            claims.append(key)
         try:
-            tasks[name]()
+            run(name)
         finally:
-            for key in keys:
+            for key in claims:
                 board.remove(key)
         return None
 
@@ -123,7 +147,7 @@ def divide(board: Board, tasks: dict[str, Callable[[], None]], at_once: int) -> 
             board.remove(host.hex())
 
     # Hosts that start together would otherwise all race for the same claims.
-    waiting = random.Random().sample(list(tasks), len(tasks))
+    waiting = random.Random().sample(names, len(names))
     with _heartbeat(board, me.hex()):
         while True:
             holders = in_parallel(attempt, waiting, at_once)

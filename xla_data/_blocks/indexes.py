@@ -287,11 +287,13 @@ class Indexes:
             for number in remote:
                 groups.setdefault(f"{subject}-{number % _SCAN_TASKS}", []).append(number)
 
-            def build_all(numbers: list[int]) -> None:
-                in_parallel(lambda number: build(number, True, results), numbers, 2)
+            def build_group(name: str) -> None:
+                in_parallel(lambda number: build(number, True, results), groups[name], 2)
 
-            tasks = {name: functools.partial(build_all, group) for name, group in groups.items()}
-            divide(board, tasks, SCANS_AT_ONCE)  # type: ignore[arg-type]
+            def was_built(name: str) -> bool:
+                return self._load_shared(groups[name][-1], results) is not None
+
+            divide(board, list(groups), build_group, was_built, SCANS_AT_ONCE)
         # Passing over the files that this host's other processes are scanning divides the rest.
         in_parallel(lambda number: build(number, False), self.lacking(), SCANS_AT_ONCE)
         in_parallel(build, self.lacking(), SCANS_AT_ONCE)
@@ -302,16 +304,20 @@ class Indexes:
         folder = self.store.index_dir
         return None if folder is None else FolderBoard(self.copies.storage, folder)
 
-    def _load_or_build(self, number: int, results: Board | None) -> FileIndex:
+    def _load_shared(self, number: int, results: Board | None) -> FileIndex | None:
         name = self.name(number)
         if index := self._load(number):
             return index
         if results and (data := results.get(name)) and (index := self._decode(number, data, name)):
             self.store.save(name, data)
+        return index
+
+    def _load_or_build(self, number: int, results: Board | None) -> FileIndex:
+        if index := self._load_shared(number, results):
             return index
         index = self._build(number)
         if results and self._load(number):  # Else it may not be stored.
-            results.put(name, self._encode(number, index))
+            results.put(self.name(number), self._encode(number, index))
         return index
 
 
