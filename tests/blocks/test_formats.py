@@ -1,12 +1,14 @@
 """A user's own format gets everything that ours do."""
 
 import bz2
+import errno
 import gzip
 import lzma
 import multiprocessing
 import os
 import pickle
 import random
+import tempfile
 
 import pytest
 import zstandard
@@ -17,6 +19,7 @@ from tests.support.shards import ids, loaded_ids, upload, write
 from xla_data._blocks import indexes
 from xla_data._order import blocks
 from xla_data._storage import inflate
+from xla_data._storage.cache_space import Disk
 
 COUNTS = [130, 0, 1, 269]
 ALL = list(range(400))
@@ -169,6 +172,24 @@ def test_a_block_is_decoded_once_although_the_cache_holds_only_the_window(
         == 160
         > 1.5 * len(list(tmp_path.glob("cache/*.data")))
     )
+
+
+@pytest.mark.filterwarnings("ignore:The cache at")
+def test_blocks_beyond_the_cache_leave_a_short_disk_its_room(tmp_path, monkeypatch):
+    path = write(tmp_path / "data", files_of(Groups, COUNTS))
+    monkeypatch.setattr(Disk, "of", lambda _: Disk(free=200, reserve=200))
+    monkeypatch.setattr(tempfile, "TemporaryFile", None)
+    assert ids(xd.FileDataset(path, Groups())) == ALL
+
+
+def test_a_full_temporary_folder_is_not_taken_for_damage(tmp_path, monkeypatch):
+    def no_space():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    path = write(tmp_path / "data", files_of(Groups, [30], gzip.compress))
+    monkeypatch.setattr(tempfile, "NamedTemporaryFile", no_space)
+    with pytest.raises(xd.XlaDataError, match=r"part-0 .*No space left.*TMPDIR"):
+        xd.FileDataset(path, Groups(), cache=xd.FileCache(tmp_path / "small", 100))
 
 
 def test_offsets_beyond_their_memory_are_mapped_from_the_cache(tmp_path, monkeypatch):

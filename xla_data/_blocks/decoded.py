@@ -20,12 +20,15 @@ from xla_data._errors import XlaDataError
 from xla_data._native import _core
 from xla_data._order.order import Indices
 from xla_data._parallel import in_parallel
+from xla_data._storage.cache_space import Disk
 from xla_data._storage.file_cache import key_of
 from xla_data._storage.store import with_second_try
 
 Result = TypeVar("Result")
 
 _MOST_LOADED = 8192
+_SPILL_RESERVE = 5 * 10**9
+"""What temporary files leave free for checkpoints, at most: the alternative is memory."""
 
 
 class BlockReader:
@@ -114,12 +117,14 @@ class BlockReader:
             self._loaded.pop(number, None)
 
     def _spill(self, piece: Piece) -> Any:
-        """The decoded block in a nameless temporary file, or in memory if the disk is full."""
+        """The decoded block in a nameless temporary file, or in memory if the disk is short."""
         try:
-            with tempfile.TemporaryFile() as file:
-                file.writelines(self._decoded(piece))
-                file.flush()
-                return _core.map_file(file.fileno(), file.tell(), True)
+            disk = Disk.of(tempfile.gettempdir())
+            if disk.free - self._table.size_of(piece) > min(disk.reserve, _SPILL_RESERVE):
+                with tempfile.TemporaryFile() as file:
+                    file.writelines(self._decoded(piece))
+                    file.flush()
+                    return _core.map_file(file.fileno(), file.tell(), True)
         except OSError as error:
             if isinstance(error, XlaDataError):
                 raise

@@ -9,6 +9,7 @@ spare each operation a scan of those, and are rebuilt by one if a process dies c
 """
 
 import contextlib
+import errno
 import hashlib
 import json
 import math
@@ -29,6 +30,7 @@ LEDGER = "xla-data-cache.json"
 LEDGER_BYTES = 64
 QUEUE = "xla-data-queue.v1"
 NO_LIMIT = 1 << 62
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 _OURS = re.compile(r"(xd-[0-9a-f]{32})\.(data|part|note|plan)")
 _RECORD = struct.Struct("<16sd")  # An entry's digest, and when it joined the queue.

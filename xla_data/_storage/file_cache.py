@@ -21,6 +21,7 @@ from xla_data._native import _core
 from xla_data._parallel import cancellation
 from xla_data._storage.cache_space import (
     NO_LIMIT,
+    NO_SPACE,
     CacheFullError,
     Disk,
     Space,
@@ -38,7 +39,6 @@ from xla_data._timing import count
 _STUCK_SECONDS = 600.0
 _DISK_CHECK_SECONDS = 1.0
 _MOST_GROWTH_BYTES = 64 << 20
-_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
 def cache_root() -> Path:
@@ -145,7 +145,7 @@ class FileCache:
         except StorageError:
             raise
         except OSError as error:
-            full = error.errno in (*_NO_SPACE, errno.EFBIG)
+            full = error.errno in (*NO_SPACE, errno.EFBIG)
             raise (CacheFullError if full else StorageError)(
                 f"Cannot use the cache at {self._path}: {error.strerror}. Free some space or fix "
                 "the folder, or name another with FileCache(path) or XLA_DATA_CACHE."
@@ -158,7 +158,7 @@ class FileCache:
                 yield space
             except OSError as error:
                 # A quota, or a lack of inodes, does not show in the disk's free space.
-                if error.errno in _NO_SPACE:
+                if error.errno in NO_SPACE:
                     space.evict(space.used // 2)
                 raise
 
