@@ -39,6 +39,8 @@ from xla_data._order.permutation import derive_seed
 from xla_data._order.stream_lanes import LaneRequest, LaneShares, count_lanes
 
 _LEAST_PATIENCE, _MOST_PATIENCE = 4096, 100_000
+# A lane meets a given sample about once for each epoch's worth that it reads, but only by chance.
+_PATIENCE_IN_EPOCHS = 32
 
 
 class Leaf(NamedTuple):
@@ -101,7 +103,7 @@ class EndlessStream(Stream):
     def _patience(self) -> int:
         """How many samples in a row may give no row, before that is an error."""
         samples = sum(map(len, self._datasets()))
-        return min(max(2 * samples, _LEAST_PATIENCE), _MOST_PATIENCE)
+        return min(max(_PATIENCE_IN_EPOCHS * samples, _LEAST_PATIENCE), _MOST_PATIENCE)
 
     def _iterate(self, rng_key: RngKey, variant: int) -> Iterator[Any]:
         worker = torch.utils.data.get_worker_info()

@@ -88,7 +88,8 @@ class _Documents:
         """Also takes a short rest of the epoch, which would be packed badly by itself."""
         while not self.ended and (self.tokens < tokens or self.last.left < self.read / 2):
             self._read(self._next_size(tokens))
-            self.ended = not self.last.left or self.read >= patience
+            # An empty chunk ends soon, since the first of every lane comes before any error.
+            self.ended = not self.last.left or self.read >= (patience if self.tokens else MOST_READ)
 
     def _next_size(self, tokens: int) -> int:
         if not self.read:

@@ -81,11 +81,15 @@ class ChunkReader:
         self._taken = self._at_hand = 0
 
     def fill(self, count: int) -> bool:
-        if self._lacks(count) and self._pending is not None:
-            self._receive(*self._pending)
-        if self._lacks(count):
-            self._request(count - self._at_hand)
-        return not self._lacks(count)
+        while self._lacks(count):
+            if self._pending is not None:
+                self._receive(*self._pending)
+            if self._lacks(count):
+                self._request(count - self._at_hand)
+                # A lane that finds nothing goes on alone, or all would read as far before it fails.
+                if self._fruitless * self._lane.request.lanes < self._patience:
+                    return False
+        return True
 
     def take(self, places: Indices) -> list[Piece]:
         pieces = []
