@@ -207,6 +207,24 @@ def test_a_stream_that_gives_nothing_is_an_error(stream):
         next(iter(loader(stream, global_batch_size=2)))
 
 
+@pytest.mark.parametrize("packs", [False, True])
+def test_that_error_does_not_wait_for_every_lane_to_give_up(packs, monkeypatch):
+    def nothing(batch):
+        tried.append(len(batch))
+        return np.zeros(len(batch), bool)
+
+    monkeypatch.setattr("xla_data._ops.streams.endless._MOST_PATIENCE", 20_000)
+    tried, stream = [], numbers(10**6).filter(nothing, batched=True)
+    with pytest.raises(xd.XlaDataError, match="gave no row"):
+        next(iter(loader(xd.pack(stream, LENGTH) if packs else stream)))
+    assert sum(tried) < 3 * 20_000
+
+
+def test_a_filter_may_keep_a_single_sample():
+    stream = numbers(2000).filter(lambda batch: batch == 5, batched=True)
+    assert take(loader(stream, global_batch_size=8), 3) == [[5] * 8] * 3
+
+
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_an_error_names_its_sample_and_is_not_skipped(num_workers):
     with loader(
@@ -257,7 +275,10 @@ def test_what_cannot_be_streamed_is_refused_with_the_remedy(tmp_path):
     records = xd.TFRecordStream(tmp_path / "records")
     for make, remedy in [
         (lambda: numbers(0), "is empty"),
-        (lambda: xd.bucket(numbers(3), [8]), "stream"),
+        (lambda: xd.bucket(numbers(3), [8]), r"Use pack\(\)"),
+        (lambda: xd.bucket([[1], [2, 3]], [1, 2]).stream(), r"use pack\(\)"),
+        (lambda: xd.concat([records]), "TFRecordDataset"),
+        (lambda: xd.mix([records, numbers(3)], [1, 1]), r"TFRecordDataset.*stream\(\)"),
         (lambda: records.filter(bool), r"TFRecordDataset.*stream\(\)"),
         (lambda: xd.pack(records, 8), r"TFRecordDataset.*stream\(\)"),
     ]:

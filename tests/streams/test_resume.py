@@ -161,6 +161,14 @@ def test_weights_follow_the_schedule_and_stats_count_each_source():
         assert stats[name]["passes"] == pytest.approx(drawn[number] / total, rel=0.1)
 
 
+@pytest.mark.parametrize("used", [range(16), xd.as_dataset(range(16)).stream()])
+def test_stats_list_a_source_without_weight(used):
+    own = loader(xd.mix({"off": range(4), "on": used}, [0, 1]))
+    take(own, 1)
+    stats = own.stats()["sources"]
+    assert (stats["off"], stats["on"]["samples"]) == ({"samples": 0, "passes": 0}, 16)
+
+
 def test_weights_can_change_and_sources_join_at_a_restart():
     past = {0: {"web": 3, "code": 1}}
     _, states = job(named({**past, 800: {"web": 1, "code": 0}}), 2, 5)

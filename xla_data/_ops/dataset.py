@@ -154,9 +154,14 @@ class Dataset(BaseDataset, torch.utils.data.Dataset[Any]):
 
     def _require_any_order(self, name: str, operation: str) -> None:
         if self._shapes_vary:
+            remedy = (
+                "Give it to the loader as it is, or use pack() in place of bucket()."
+                if operation == "stream"
+                else f"Apply bucket() after {operation}()."
+            )
             raise UsageError(
                 f"{name} is bucketed, and after {operation}() a batch would hold several lengths. "
-                f"Apply bucket() after {operation}()."
+                f"{remedy}"
             )
         if self._is_scheduled:
             raise UsageError(

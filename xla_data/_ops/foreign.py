@@ -16,7 +16,7 @@ from xla_data._ops.dataset import Dataset
 from xla_data._ops.error_context import add_note
 from xla_data._ops.hugging_face import TableReader, is_hugging_face
 from xla_data._ops.rng import RngKey
-from xla_data._ops.streams.base import Stream
+from xla_data._ops.streams.endless import EndlessStream
 from xla_data._ops.user_code import EpochSetter, Seeder, read_batch
 from xla_data._order.order import Indices
 from xla_data._timing import stage
@@ -41,7 +41,7 @@ def as_dataset(dataset: Any) -> Dataset:
             f"Pass one of its values, such as [{next(iter(dataset))!r}], if that is a dataset."
             if isinstance(dataset, Mapping)
             else "Apply this to the dataset, before stream()."
-            if isinstance(dataset, Stream)
+            if isinstance(dataset, EndlessStream)
             else "Pass a list, a TFRecordDataset, or anything with __len__ and __getitem__."
         )
         raise UsageError(f"A {type(dataset).__name__} gives no random access to samples. {remedy}")

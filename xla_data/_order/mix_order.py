@@ -84,9 +84,8 @@ class MixOrder:
 
     def sources(self, epoch: int, step: int) -> dict[int | str, dict[str, float]]:
         """What all ranks have drawn from each source before this step."""
-        drawn = self._timeline.drawn_by_source(epoch, step).tolist()
-        named = zip(self._schedule.names, drawn, self._mixture.sizes, strict=True)
-        return {name: {"samples": count, "passes": count / size} for name, count, size in named}
+        drawn = self._timeline.drawn_by_source(epoch, step)
+        return self._schedule.stats(drawn.tolist(), (drawn / self._mixture.sizes).tolist())
 
     def take(self, epoch: int, positions: Indices) -> Indices:
         indices = np.full(len(positions), HOLE, np.int64)

@@ -24,14 +24,15 @@ class Stage(NamedTuple):
 class Schedule:
     """Sources are numbered in the order in which they first get a weight.
 
-    Two schedules with the same past therefore number it alike. A source that never gets a weight
-    is left out.
+    Two schedules with the same past therefore number it alike.
     """
 
     names: tuple[int | str, ...]
     """Each source's key in the user's dict of datasets, or its place in their list."""
     stages: tuple[Stage, ...]
     """The first starts at 0, and each differs from the one before."""
+    unused: tuple[int | str, ...]
+    """The sources that never get a weight, which have no number."""
 
     @staticmethod
     def parse(weights: Any, names: Sequence[int | str]) -> "Schedule":
@@ -54,7 +55,15 @@ class Schedule:
             shares = _whole_shares([stage.get(name, 0) for name in used])
             if not stages or stages[-1].shares != shares:
                 stages.append(Stage(start, shares))
-        return Schedule(used, tuple(stages))
+        return Schedule(used, tuple(stages), tuple(name for name in names if name not in used))
+
+    def stats(
+        self, samples: Sequence[int], passes: Sequence[float]
+    ) -> dict[int | str, dict[str, float]]:
+        """By name, from a figure for each numbered source."""
+        figures = [*zip(self.names, samples, passes, strict=True)]
+        figures += [(name, 0, 0.0) for name in self.unused]
+        return {name: {"samples": count, "passes": turns} for name, count, turns in figures}
 
     def to_json(self) -> list[list[int]]:
         """Each stage as its start and then its shares, less those of sources that join later."""

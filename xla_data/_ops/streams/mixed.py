@@ -87,14 +87,11 @@ class MixedStream(EndlessStream):
         """Other ranks' lanes are taken to be as far as these."""
         drawn = round(fmean(end_of(position).get("drawn", 0) for position in positions))
         samples = self._pattern(request).counts(np.full(request.lanes, drawn)).sum(axis=1)
-        stats = {}
-        for number, (name, source) in enumerate(
-            zip(self._schedule.names, self._sources, strict=True)
-        ):
-            own = _of_source(positions, number)
-            passes = fmean(_passes(source, Lane(0, request), position) for position in own)
-            stats[name] = {"samples": int(samples[number]), "passes": passes}
-        return stats
+        passes = [
+            fmean(_passes(source, Lane(0, request), at) for at in _of_source(positions, number))
+            for number, source in enumerate(self._sources)
+        ]
+        return self._schedule.stats(samples.tolist(), passes)
 
     def _reader(self, lane: Lane, position: Position, submit: Submit, ahead: bool) -> LaneReader:
         readers = [

@@ -17,6 +17,7 @@ from xla_data._ops.foreign import as_dataset
 from xla_data._ops.indices import checked_indices
 from xla_data._ops.merge import scattered
 from xla_data._ops.rng import RngKey
+from xla_data._ops.streams.base import Stream
 from xla_data._ops.tokens.documents import TokenSpec, as_tensors
 from xla_data._ops.tokens.lengths import MeasuredDocuments, measure
 from xla_data._ops.tokens.transformers_layout import MASK, Layout, model_inputs, unbatched
@@ -53,6 +54,11 @@ def bucket(
     given = list(lengths) if isinstance(lengths, Sequence | np.ndarray) else []
     if not given or not all(isinstance(length, Integral) and length > 0 for length in given):
         raise UsageError(f"lengths must be positive integers, as in [128, 512], not {lengths!r}.")
+    if isinstance(dataset, Stream):
+        raise UsageError(
+            "bucket() sorts all samples by length, and a stream has no index. Use pack(), or "
+            "bucket a dataset and give that to the loader."
+        )
     widths = sorted(set(map(int, given)))
     spec, source = TokenSpec.parse(key, extra_keys, pad_value, eos, layout), as_dataset(dataset)
     source._require_any_order("The dataset", "bucket")
