@@ -131,6 +131,12 @@ def test_a_checkpoint_loads():
     assert loaded["model"]["tied"].data_ptr() == loaded["model"]["weights"][1].data_ptr()
 
 
+def test_a_checkpoint_of_jax_arrays_loads():
+    pytest.importorskip("ml_dtypes")
+    loaded = xd.load(V1.parent / "v1.jax.pt")
+    assert [(str(a.dtype), a.tolist()) for a in loaded] == [("bfloat16", [0, 1]), ("int32", [[7]])]
+
+
 def compare_with(report):
     arguments = ["gs://bucket/data", "--device", "cpu", "--steps", "2", "--tolerance", "1"]
     command = ["bench", *arguments, "--step-ms", "1", "--json", "--compare", str(report)]

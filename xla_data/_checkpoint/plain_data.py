@@ -6,12 +6,14 @@ taken for pointers to Python objects. Narrower functions answer to their names.
 
 import argparse
 import datetime
+import importlib
 import pathlib
 import pickle
 import secrets
 from typing import Any
 
 import numpy as np
+import torch
 
 _CODES = "?bBhHiIlLqQefdFDSU"
 
@@ -35,7 +37,17 @@ def _scalar(dtype: np.dtype[Any], data: bytes) -> Any:
     return np.frombuffer(data, dtype)[0] if data else dtype.type()
 
 
+def array_of(
+    storage: torch.TypedStorage, name: str, shape: tuple[int, ...]
+) -> np.ndarray[Any, Any]:
+    """What a JAX array loads as. Checkpoints name this function, so it cannot move."""
+    dtype = np.sctypeDict.get(name) or getattr(importlib.import_module("ml_dtypes"), name)
+    raw = torch.empty(0, dtype=torch.uint8).set_(storage._untyped_storage)
+    return np.frombuffer(raw.numpy(), dtype).reshape(shape)
+
+
 PLAIN_DATA: list[Any] = [
+    array_of,
     bytes,
     frozenset,
     range,

@@ -1,18 +1,22 @@
 """Writes checkpoints. `torch.save` would copy every XLA tensor to the host before writing any."""
 
 import io
+import math
 import pickle
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from xla_data._checkpoint.archive import write_archive
+from xla_data._checkpoint.plain_data import array_of
 from xla_data._devices import serialization
 from xla_data._devices.backend import find_rank
 from xla_data._errors import StorageError, UsageError
+from xla_data._running import is_jax_array
 from xla_data._storage.files import PathLike, normalize, redact
 from xla_data._storage.store import Storage
 
@@ -46,9 +50,8 @@ def save(
         # On every rank, since the pending program may hold collectives.
         serialization.materialize(lazy)
     if master_only and find_rank()[0] != 0:
-        for tensor in tensors:
-            if _is_dtensor(tensor) or serialization.spans_hosts():
-                _on_host(tensor)
+        for part in filter(_needs_every_rank, pickler.parts):
+            _host_bytes(part)
         return
     try:
         with storage.writer(url) as stream:
@@ -62,6 +65,12 @@ def save(
         ) from error
 
 
+def _needs_every_rank(part: Any) -> bool:
+    if isinstance(part, torch.Tensor):
+        return _is_dtensor(part) or serialization.spans_hosts()
+    return is_jax_array(part) and not part.is_fully_addressable
+
+
 def _is_dtensor(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "full_tensor")
 
@@ -71,7 +80,11 @@ def _on_host(tensor: Any) -> torch.Tensor:
     return (tensor.full_tensor() if _is_dtensor(tensor) else tensor).detach().cpu()
 
 
-def _host_bytes(part: torch.Tensor | torch.UntypedStorage) -> memoryview:
+def _host_bytes(part: Any) -> memoryview:
+    if is_jax_array(part):
+        part = serialization.jax_values(part)
+    if isinstance(part, np.ndarray):
+        return part.ravel().view(np.uint8).data
     if isinstance(part, torch.Tensor):
         raw = _on_host(part).resolve_conj().resolve_neg().reshape(-1).contiguous()
         raw = raw.view(torch.uint8) if raw.numel() else torch.empty(0, dtype=torch.uint8)
@@ -82,9 +95,10 @@ def _host_bytes(part: torch.Tensor | torch.UntypedStorage) -> memoryview:
 
 @dataclass
 class _OnDevice:
-    """Stands in the pickle for the storage that an XLA or distributed tensor does not have."""
+    """Stands in for the storage that an array, or an XLA or distributed tensor, lacks."""
 
-    tensor: torch.Tensor
+    values: Any
+    nbytes: int
 
 
 class _Pickler(pickle.Pickler):
@@ -94,30 +108,36 @@ class _Pickler(pickle.Pickler):
         # The only protocol that torch's safe loader reads.
         super().__init__(stream, protocol=2)
         self._gather = gather
-        self.parts: list[torch.Tensor | torch.UntypedStorage] = []
+        self.parts: list[Any] = []
         self._keys: dict[tuple[int, Any], str] = {}
 
     def reducer_override(self, obj: Any) -> Any:
+        # NumPy's own pickle of a type that JAX adds, such as bfloat16, is not safe to load.
+        added_type = type(obj) is np.ndarray and obj.dtype.type.__module__ == "ml_dtypes"
+        if added_type or is_jax_array(obj):
+            if not isinstance(obj.dtype, np.dtype):
+                raise UsageError("Cannot save a JAX random key. Save jax.random.key_data(key).")
+            return array_of, (_OnDevice(obj, obj.nbytes), obj.dtype.name, obj.shape)
         if not isinstance(obj, torch.Tensor):
             return NotImplemented
         # An XLAShardedTensor wraps the real one.
         tensor = getattr(obj, "global_tensor", obj)
         # One rank writes, and its own part of a DTensor would be all that was left.
-        if tensor.device.type != "xla" and not (self._gather and _is_dtensor(tensor)):
+        if tensor.device.type not in ("xla", "jax") and not (self._gather and _is_dtensor(tensor)):
             return NotImplemented
         if tensor.requires_grad or isinstance(obj, torch.nn.Parameter):
             # `_rebuild_tensor_v3` fails on a tensor that requires a gradient.
             return torch.nn.Parameter, (tensor.detach(), tensor.requires_grad)
         strides = torch.empty(tensor.shape, device="meta").stride()
         layout: tuple[Any, ...] = (0, tuple(tensor.shape), strides, False, OrderedDict())
-        return torch._utils._rebuild_tensor_v3, (_OnDevice(tensor), *layout, tensor.dtype)
+        values = tensor.jax() if tensor.device.type == "jax" else tensor  # torchax wraps an array.
+        storage = _OnDevice(values, math.prod(tensor.shape) * tensor.dtype.itemsize)
+        return torch._utils._rebuild_tensor_v3, (storage, *layout, tensor.dtype)
 
     def persistent_id(self, obj: Any) -> tuple[str, type, str, str, int] | None:
         kind: type = torch.UntypedStorage
-        part: torch.Tensor | torch.UntypedStorage
         if isinstance(obj, _OnDevice):
-            part, identity = obj.tensor, id(obj.tensor)
-            length = obj.tensor.numel() * obj.tensor.element_size()
+            part, identity, length = obj.values, id(obj.values), obj.nbytes
         elif isinstance(obj, torch.TypedStorage):
             kind = getattr(torch, obj._pickle_storage_type())
             part, identity, length = obj._untyped_storage, obj._untyped_storage._cdata, obj._size()

@@ -1,7 +1,9 @@
-"""What a checkpoint needs from torch_xla. Call these only with XLA tensors in hand."""
+"""What a checkpoint needs from torch_xla and JAX. Call these only with their arrays in hand."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -13,6 +15,13 @@ def materialize(tensors: Sequence[torch.Tensor]) -> None:
     # any value that was left pending, such as the step's loss, may still need that buffer.
     for device in dict.fromkeys(tensor.device for tensor in tensors):
         torch_xla._XLAC._xla_sync_live_tensors(str(device), devices=[], wait=True)
+
+
+def jax_values(array: Any) -> np.ndarray[Any, Any]:
+    """The whole of a JAX array. All hosts that hold a part of it must call this together."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    return np.asarray(array if array.is_fully_addressable else process_allgather(array, tiled=True))
 
 
 def spans_hosts() -> bool:

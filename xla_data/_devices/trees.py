@@ -18,7 +18,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from xla_data._ops.collate import jax_to_tensor
-from xla_data._running import jax_is_running
+from xla_data._running import is_jax_array
 
 Path = tuple[Hashable, ...]
 _Build = Callable[[Iterator[torch.Tensor]], Any]
@@ -102,7 +102,7 @@ class Flat:
         if _is_data_wrapper(node):
             parts = self._visit_items(list(node.get_tensors()), path)
             return lambda tensors: node.from_tensors(parts(tensors))
-        if jax_is_running() and isinstance(node, sys.modules["jax"].Array):
+        if is_jax_array(node):
             if self._fetch:
                 return self._visit_array(np.asarray(node), path)
             self.jax_arrays[path] = node
