@@ -76,6 +76,10 @@ def test_an_orbax_checkpoint_of_two_hosts_resumes_on_others(job, batches, count)
         assert job["host 1"]["stream"] + resumed["stream"] == resumed["stream alone"]
 
 
+def test_an_array_that_spans_hosts_is_saved_whole(job, batches):
+    assert job["saved"] == batches[0]
+
+
 def test_the_doctor_s_trial_passes_on_two_hosts(host):
     found = {key: value for part in host["doctor"] for key, value in part.items()}
     assert (len(found["devices"]), found["device_count"], found["resumed"]) == (2, 4, True)
@@ -92,7 +96,28 @@ def test_values_arrive_intact(alone):
         "made by jax": ["bfloat16", [0, 1], 2],
     }
     assert alone["on_device"]
-    assert alone["x64"] == [2**40]
+    assert alone["x64"] == alone["x64_here"] == [2**40]
+
+
+def test_samples_may_hold_jax_arrays(alone):
+    batch = [
+        ["z", "torch.bfloat16", [[0, 1], [1, 2]]],
+        ["host", "torch.bfloat16", [[0, 1], [0, 1]]],
+        ["n", "torch.int32", [0, 1]],
+    ]
+    assert alone["collated"] == [batch, batch]
+
+
+def test_jax_arrays_are_saved(alone):
+    assert alone["saved"] == [
+        ["bfloat16", [2], True],
+        ["bfloat16", [2], True],
+        ["bool", [], True],
+        ["float32", [0, 2], True],
+        ["float32", [2, 2], True],
+    ]
+    assert "jax.random.key_data" in alone["saved_key"]
+    assert alone["torchax_saved"] == [[1, 1, 1]]
 
 
 def test_what_jax_cannot_hold_is_refused_by_name(alone):
@@ -119,6 +144,16 @@ def test_workers_start_without_a_fork(alone):
     doubled = [[0, 2, 4, 6], [8, 10, 12, 14]]
     assert alone["workers"] == [[FIRST, SECOND], doubled, [1, 3, 5, 7], [5]]
     assert alone["unpicklable"] == doubled
+
+
+def test_workers_get_what_a_fork_would_give_them(alone):
+    seen, shared, mapped = alone["held"]
+    assert seen == [[5, 6, 3, ord("N")], [6, 7, 3, ord("N")]]
+    assert (shared, mapped) == ([17, 16], [17, 16, 5, 4])
+
+
+def test_a_batch_from_a_worker_leaves_its_class_unchanged(alone):
+    assert alone["stage"] == "after"
 
 
 def test_the_benchmark_sees_behind_a_jitted_step(alone):

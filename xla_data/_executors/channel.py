@@ -143,15 +143,11 @@ class Channel:
         return number, [descriptor]
 
 
-def encode(message: Any, by_value: bool = False) -> list[memoryview]:
-    """A pickle, followed by the memory of its tensors and arrays.
-
-    `by_value` sends the classes that the user's script defines, where only one side has run it.
-    """
+def encode(message: Any, pickler: type[pickle.Pickler] | None = None) -> list[memoryview]:
+    """A pickle, followed by the memory of its tensors and arrays."""
     buffers: list[pickle.PickleBuffer] = []
     file = io.BytesIO()
-    pickler = ByValuePickler if by_value else _Pickler
-    pickler(file, protocol=5, buffer_callback=buffers.append).dump(message)
+    (pickler or _Pickler)(file, protocol=5, buffer_callback=buffers.append).dump(message)
     return [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
 
 
@@ -161,7 +157,7 @@ def decode(parts: Sequence[Any]) -> Any:
 
 def reduce_tensor(value: Any) -> Any:
     """A `reducer_override` that sends a tensor's own memory, rather than its whole storage."""
-    if type(value) is not torch.Tensor or not _is_plain(value):
+    if type(value) is not torch.Tensor or not is_plain(value):
         return NotImplemented
     # A clone has no gaps and keeps a memory format such as channels_last.
     dense = value if value.is_contiguous() else value.clone()
@@ -174,12 +170,14 @@ class _Pickler(pickle.Pickler):
 
 
 class ByValuePickler(cloudpickle.Pickler):
+    """Sends the classes that the user's script defines, where only one side has run it."""
+
     def reducer_override(self, value: Any) -> Any:
         reduced = reduce_tensor(value)
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
     unusual = (
         tensor.requires_grad
         or tensor.is_quantized

@@ -7,6 +7,7 @@ code travels in a `JobCopy`.
 
 import io
 import os
+import sys
 from multiprocessing import context, forkserver, popen_forkserver, reduction, spawn, util
 from typing import Any
 
@@ -40,7 +41,9 @@ class ServedProcess(context.ForkServerProcess):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+        # Without it, a worker would cut the 64-bit values of JAX's arrays.
+        x64 = str(sys.modules["jax"].config.jax_enable_x64)
+        self._environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": x64}
 
     def run(self) -> None:
         os.environ.clear()

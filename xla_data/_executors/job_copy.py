@@ -11,6 +11,7 @@ import os
 import pickle
 import sys
 import threading
+import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing.reduction import DupFd
@@ -21,13 +22,18 @@ import cloudpickle
 import numpy as np
 import torch
 
-from xla_data._executors.channel import ByValuePickler, read_file, write_file
+from xla_data._executors.channel import ByValuePickler, is_plain, read_file, write_file
 
 _MAX_SHARED = 200  # A fork server takes some 250 descriptors with a request.
+_MAX_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
 _shared: list[int] = []
 """In a worker, the descriptors of the job's tensors in shared memory."""
+_sent_classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
+"""In the parent, the classes that went by value, under their addresses."""
+_received_classes: dict[type, int] = {}
+"""In a worker, its copies of those, with the same addresses."""
 
 
 @dataclass
@@ -42,17 +48,36 @@ class JobCopy:
         """In the worker."""
         own, *_shared[:] = (descriptor.detach() for descriptor in self.descriptors)
         pickled, *buffers = read_file(own)
-        return pickle.loads(pickled, buffers=buffers)
+        unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
+        job = unpickler.load()
+        _received_classes.update(unpickler.load())
+        return job
 
     def close(self) -> None:
         os.close(self.descriptors[0])
 
 
+class MessagePickler(ByValuePickler):
+    """For tasks and outcomes. A class of the parent's returns to it by address.
+
+    By value, it would replace the original's methods with copies that have globals of their own.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value in _received_classes:
+            return _sent_class, (_received_classes[value],)
+        return super().reducer_override(value)
+
+
+def _sent_class(address: int) -> type:
+    return _sent_classes[address]
+
+
 def copy_job(job: object) -> JobCopy | None:
-    """None for a job that only a fork can copy, such as one whose dataset holds a connection."""
+    """None for a job that only a fork can copy, such as one that holds a connection or is huge."""
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     pickler = _Pickler(file, protocol=5, buffer_callback=buffers.append)
-    pickler.shared = []
+    pickler.shared, pickler.classes = [], {}
     with ExitStack() as stack:
         registered = cloudpickle.list_registry_pickle_by_value()
         for name, module in sys.modules.copy().items():
@@ -61,11 +86,12 @@ def copy_job(job: object) -> JobCopy | None:
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
             pickler.dump(job)
+            pickler.dump(pickler.classes.copy())
         except Exception:
             return None
-    if len(pickler.shared) > _MAX_SHARED:
-        return None
     parts = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    if len(pickler.shared) > _MAX_SHARED or sum(part.nbytes for part in parts) > _MAX_BYTES:
+        return None
     return JobCopy([write_file(parts), *pickler.shared])
 
 
@@ -78,8 +104,9 @@ def _is_users(name: str, module: object) -> bool:
     return module.__name__ == name and any(os.path.dirname(place) in here for place in places)
 
 
-class _Pickler(ByValuePickler):
+class _Pickler(cloudpickle.Pickler):
     shared: list[int]
+    classes: dict[type, int]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -91,21 +118,40 @@ class _Pickler(ByValuePickler):
             return _reduce_file(value)
         if kind in (np.ndarray, np.memmap):
             return _reduce_array(value)
-        if kind is torch.Tensor and value.is_cpu and not value.is_sparse and value.is_shared():
-            storage = value.untyped_storage()
-            self.shared.append(storage._get_shared_fd())
+        if kind is torch.Tensor and is_plain(value):
+            # By its storage, since a copy of overlapping windows can be far larger than that.
             view = value.dtype, value.storage_offset(), value.shape, value.stride()
-            return _shared_tensor, (len(self.shared) - 1, storage.nbytes(), *view)
+            return _tensor, (value.untyped_storage(), *view)
+        if kind is torch.UntypedStorage and value.device.type == "cpu" and value.nbytes():
+            return self._reduce_storage(value)
         reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, type):
+            self.classes[value], _sent_classes[id(value)] = id(value), value
         if reduced is NotImplemented and _forwards_attributes(kind):
             # Asked for `__setstate__` while still empty, such an object recurses without end.
             make, arguments, state, *items = (*value.__reduce_ex__(5), None, None, None)[:5]
             return make, arguments, state, *items, _set_attributes if type(state) is dict else None
         return reduced
 
+    def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
+        if not storage.is_shared():
+            memory: Any = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+            return _storage, (pickle.PickleBuffer(memory),)
+        if (descriptor := storage._get_shared_fd()) < 0:
+            raise pickle.PicklingError("Its file is no longer open.")
+        self.shared.append(descriptor)
+        return _shared_storage, (len(self.shared) - 1, storage.nbytes())
 
-def _shared_tensor(number: int, nbytes: int, dtype: torch.dtype, *view: Any) -> torch.Tensor:
-    storage = torch.UntypedStorage._new_shared_fd_cpu(_shared[number], nbytes)  # type: ignore[attr-defined]
+
+def _storage(memory: Any) -> torch.UntypedStorage:
+    return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+
+
+def _shared_storage(number: int, nbytes: int) -> Any:
+    return torch.UntypedStorage._new_shared_fd_cpu(_shared[number], nbytes)  # type: ignore[attr-defined]
+
+
+def _tensor(storage: torch.UntypedStorage, dtype: torch.dtype, *view: Any) -> torch.Tensor:
     return torch.empty(0, dtype=dtype).set_(storage, *view)
 
 
@@ -128,22 +174,24 @@ def _reopen(name: str, position: int, *how: Any) -> Any:
 
 
 def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
-    root = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    owner = root.base.obj if isinstance(root.base, memoryview) else root.base
+    """A file is mapped again, and a strided view goes as the array that it looks into."""
+    root, base = array, array.base
+    while hasattr(base, "base"):
+        root, base = base if isinstance(base, np.ndarray) else root, base.base
+    owner = base.obj if isinstance(base, memoryview) else base
     if isinstance(root, np.memmap) and root.mode != "c" and os.path.exists(root.filename or ""):
-        mode = "r" if root.mode == "r" else "r+"
-        mapping = root.filename, np.uint8, mode, root.offset, root.nbytes
-        start = array.ctypes.data - root.ctypes.data
-        return _remap, (mapping, array.shape, array.dtype, start, array.strides)
-    if isinstance(owner, mmap.mmap | ctypes.Array) and root.flags.writeable:
+        if array is root:
+            mode, order = "r" if root.mode == "r" else "r+", "F" if np.isfortran(root) else "C"
+            return np.memmap, (root.filename, root.dtype, mode, root.offset, root.shape, order)
+    elif root.flags.writeable and (
+        isinstance(owner, mmap.mmap | ctypes.Array)
+        or (isinstance(owner, torch.Tensor) and owner.is_shared())
+    ):
         raise pickle.PicklingError("A copy would not see what other processes write.")
-    return NotImplemented
-
-
-def _remap(mapping: tuple[Any, ...], shape: Any, dtype: Any, start: int, strides: Any) -> Any:
-    return np.ndarray(shape, dtype, np.memmap(*mapping), start, strides)
+    elif array.flags.forc or array.dtype.hasobject or not root.flags.forc:
+        return NotImplemented
+    start = array.ctypes.data - root.ctypes.data
+    return np.ndarray, (array.shape, array.dtype, root, start, array.strides)
 
 
 def _forwards_attributes(kind: type) -> bool:

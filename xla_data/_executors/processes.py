@@ -23,7 +23,7 @@ from xla_data._errors import WorkerError
 from xla_data._executors.channel import Channel, anonymous_file, decode, encode
 from xla_data._executors.failure import Failure
 from xla_data._executors.forkserver import ServedProcess
-from xla_data._executors.job_copy import JobCopy, copy_job
+from xla_data._executors.job_copy import JobCopy, MessagePickler, copy_job
 from xla_data._executors.protocol import Job, Outcome, Task, in_stage
 from xla_data._running import jax_is_running
 from xla_data._timing import Stage, Trace
@@ -135,14 +135,14 @@ class _Worker:
                 )
                 self.process.start()
         self.forked = not pickled and context.get_start_method() == "fork"
-        self._by_value = bool(pickled)
+        self._pickler = MessagePickler if pickled else None
 
     @property
     def stage(self) -> str | None:
         return _STAGES[self._stages[self.number]]
 
     def send(self, task: Task | None) -> None:
-        parts = encode(task, self._by_value)
+        parts = encode(task, self._pickler)
         # A death is reported in its turn, after the batches that came before it.
         with contextlib.suppress(ConnectionError):
             self.channel.send(parts)
@@ -254,7 +254,7 @@ def _listen(
 
 def _answer(job: Job, outcome: Outcome, number: int, by_value: bool) -> list[memoryview]:
     try:
-        return encode(outcome, by_value)
+        return encode(outcome, MessagePickler if by_value else None)
     except Exception as cause:
         error = WorkerError(
             f"A batch cannot leave worker {number}, since it does not pickle: {cause}. Return "

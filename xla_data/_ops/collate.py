@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import default_collate
+from torch.utils.data._utils import collate as torch_collate
 
 from xla_data._ops.ragged import RaggedRows, joined_rows
-from xla_data._running import jax_is_running
+from xla_data._running import is_jax_array, jax_is_running
 from xla_data._timing import stage
 
 
@@ -28,9 +29,13 @@ def collate_as_torch(samples: Any) -> Any:
     try:
         return default_collate(samples)
     except TypeError:
-        if not jax_is_running():
-            raise
-    return default_collate(sys.modules["jax"].tree.map(jax_to_tensor, samples))
+        arrays = (np.ndarray, sys.modules["jax"].Array) if jax_is_running() else np.ndarray
+    kinds = {**torch_collate.default_collate_fn_map, np.ndarray: _stack, arrays: _stack}
+    return torch_collate.collate(samples, collate_fn_map=kinds)
+
+
+def _stack(rows: Any, *, collate_fn_map: Any) -> Any:
+    return default_collate(list(map(jax_to_tensor, rows)))
 
 
 def jax_to_tensor(value: Any) -> Any:
@@ -39,7 +44,7 @@ def jax_to_tensor(value: Any) -> Any:
         added_type = value.dtype.isbuiltin == 2 and getattr(torch, value.dtype.name, None)
         if added_type:
             return torch.from_numpy(value.view(f"i{value.itemsize}").copy()).view(added_type)
-    elif jax_is_running() and isinstance(value, sys.modules["jax"].Array):
+    elif is_jax_array(value):
         return torch.as_tensor(jax_to_tensor(np.array(value)))
     return value
 

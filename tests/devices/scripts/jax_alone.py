@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+import sqlite3
 import tempfile
 import threading
 import time
@@ -55,6 +56,31 @@ report(
 jax.config.update("jax_enable_x64", True)
 report(x64=upload(torch.tensor([2**40])).tolist())
 jax.config.update("jax_enable_x64", False)
+with jax.enable_x64(True):
+    report(x64_here=upload(torch.tensor([2**40])).tolist())
+
+half = jnp.arange(2, dtype=jnp.bfloat16)
+samples = [{"z": half + n, "host": np.asarray(half), "n": jnp.int32(n)} for n in range(2)]
+collated = [
+    next(iter(xd.DataLoader(d, 2, num_workers=0))) for d in (samples, xd.as_dataset(samples))
+]
+report(collated=[[[n, str(t.dtype), t.tolist()] for n, t in b.items()] for b in collated])
+
+
+def saved(value):
+    with tempfile.TemporaryDirectory() as folder:
+        xd.save(value, f"{folder}/saved.pt")
+        return xd.load(f"{folder}/saved.pt")
+
+
+arrays = [half, np.asarray(half), jnp.bool_(True), jnp.zeros((0, 2)), upload(np.eye(2), rows)]
+report(
+    saved=[
+        [str(a.dtype), a.shape, np.array_equal(a, b)]
+        for a, b in zip(saved(arrays), arrays, strict=True)
+    ],
+    saved_key=refusal(lambda: saved([jax.random.key(0)])),
+)
 
 
 def refilled(buffer):
@@ -78,6 +104,9 @@ with tempfile.TemporaryDirectory() as folder:
 class Collated:
     values: torch.Tensor
     pid: int
+
+    def stage(self):
+        return stage
 
 
 class MyError(Exception):
@@ -106,7 +135,37 @@ def from_workers(dataset):
     return [batch.values.tolist() for batch in batches]
 
 
-forks, workers = [], []
+class Forwarding:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class Holding:
+    """What a fork would give a worker, and a plain pickle would refuse, copy or inflate."""
+
+    def __init__(self, path):
+        np.save(path, np.arange(8).reshape(2, 4))
+        self.mapped = np.load(path, mmap_mode="r+")[1, ::-1]
+        self.file = open(path, "rb")  # noqa: SIM115
+        self.shared = torch.zeros(4, dtype=torch.int32).share_memory_()[2:]
+        self.windows = torch.arange(2**20).unfold(0, 2**19, 1)  # 2 TB as a copy
+        self.strided = np.lib.stride_tricks.sliding_window_view(np.arange(2**20), 2**19)
+        self.local = Forwarding(threading.local())
+        self.local.inner.value = 3
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, n):
+        self.shared[n] = self.mapped[n] = int(self.mapped[n]) + 10
+        magic = os.pread(self.file.fileno(), 1, 1)[0]
+        return np.array([self.windows[n, 5], self.strided[n, 6], self.local.value, magic])
+
+
+stage, forks, workers = "before", [], []
 forking.offset = 0  # A worker that imported the module anew would not find this.
 os.register_at_fork(before=lambda: forks.append(1))
 with warnings.catch_warnings(record=True) as caught:
@@ -119,8 +178,14 @@ with warnings.catch_warnings(record=True) as caught:
         from_workers(Foreign(bad=5))
     except MyError as error:
         workers.append(error.args)
+    with tempfile.TemporaryDirectory() as folder:
+        holding = Holding(f"{folder}/values.npy")
+        (seen,) = xd.DataLoader(holding, 2, num_workers=1)
+        report(held=[seen.tolist(), holding.shared.tolist(), holding.mapped.tolist()])
+stage = "after"
+report(stage=Collated(torch.zeros(0), 0).stage())
 report(workers=workers, forks=len(forks), warnings=[str(warning.message) for warning in caught])
-report(unpicklable=from_workers(Foreign(threading.local())))
+report(unpicklable=from_workers(Foreign(sqlite3.connect(":memory:"))))
 
 weights = jnp.full((512, 512), 1 / 512)
 update = jax.jit(
@@ -166,5 +231,6 @@ sharded = next(iter(xd.DataLoader(samples, 4, device="jax", input_sharding=rows)
 report(
     torchax=[model(batch["x"]).jax().ravel().tolist() for batch in loader],
     torchax_sharded=[isinstance(sharded, torchax.tensor.Tensor), sharded.jax().sharding == rows],
+    torchax_saved=saved(model.state_dict())["weight"].tolist(),
     torchax_device=xd.benchmark(loader, lambda b: model(b["x"]), steps=2).to_dict()["device"],
 )

@@ -98,6 +98,10 @@ def first_run(rank, count, address):
     stream = xd.DataLoader(Samples(256).stream(), **OPTIONS, **here, steps=4)
     seen["stream"] = ids(islice(stream, 2))
     stream_states = stream.state_dict(all_ranks=True)
+    global_ids = next(iter(xd.DataLoader(Samples(), **OPTIONS, **here)))["id"]
+    xd.save({"id": global_ids, "data": stream_states}, FOLDER / "saved.pt")
+    if jax.process_index() == 0:
+        report(saved=xd.load(FOLDER / "saved.pt")["id"].tolist())
     own = torch.utils.data.DataLoader(list(Rows())[rank::2], 4)
     seen["own rows"] = ids(xd.MpDeviceLoader(own, line))
     seen["on host"] = [b["id"].tolist() for b in xd.DataLoader(Samples(), **OPTIONS, num_workers=0)]
