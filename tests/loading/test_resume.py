@@ -450,6 +450,26 @@ def test_a_state_resumes_on_a_copy_of_the_data_and_not_on_other_data(make, optio
     build([*range(50)][::-1]).load_state_dict(state)
 
 
+class Scored(data.Dataset):
+    def __init__(self, labels):
+        self.labels, self.losses = labels, torch.zeros(len(labels))
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return self.labels[index]
+
+
+def test_what_the_loop_notes_on_a_dataset_is_not_its_data():
+    trained = Scored([0, 1, 2])
+    trained.losses[1] = 0.5
+    state = xd.DataLoader(trained).state_dict()
+    xd.DataLoader(Scored([0, 1, 2])).load_state_dict(state)
+    with pytest.raises(xd.XlaDataError, match="belongs to other data"):
+        xd.DataLoader(Scored([0, 2, 1])).load_state_dict(state)
+
+
 def labelled_records(labels, folder):
     with xd.TFRecordWriter(folder / "labels") as writer:
         for label in labels:

@@ -11,7 +11,7 @@ import dataclasses
 import hashlib
 import os
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -25,6 +25,7 @@ from xla_data._ops.mutation import Effects, effects_of_reading
 from xla_data._order.permutation import permute
 
 _SEQUENCES = (list, tuple, range, np.ndarray, torch.Tensor)
+_INDIRECT = ("getattr", "vars", "__dict__")
 
 _ROWS = 512
 _SMALL_ROWS = 16384
@@ -58,15 +59,21 @@ class _Sampler:
 
     def _attributes(self, dataset: Any, depth: int) -> Iterator[Any]:
         effects, length = effects_of_reading(type(dataset)), len(dataset)
-        held = [
-            value
+        held = {
+            name: value
             for name, value in sorted(getattr(dataset, "__dict__", {}).items())
             if name not in effects.assigned
-        ]
-        paths = [os.fspath(each) for each in held if isinstance(each, str | os.PathLike)]
+        }
+        paths = [os.fspath(each) for each in held.values() if isinstance(each, str | os.PathLike)]
         folders = list(filter(os.path.isdir, paths))
-        found = [each for value in held for each in self._held(value, length, folders, depth)]
-        yield from found or self._named(paths, length, effects)
+
+        def among(names: Container[str]) -> list[Any]:
+            values = [value for name, value in held.items() if name in names]
+            return [each for value in values for each in self._held(value, length, folders, depth)]
+
+        # What reading never mentions may be the training loop's notes, such as each sample's loss.
+        mentioned = effects.names if effects.names.isdisjoint(_INDIRECT) else held
+        yield from among(mentioned) or among(held) or self._named(paths, length, effects)
 
     def _held(self, value: Any, length: int, folders: list[str], depth: int) -> Iterator[Any]:
         """What has an entry for every sample is data. Anything shorter is a setting."""

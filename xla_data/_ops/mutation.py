@@ -15,6 +15,8 @@ class Effects(NamedTuple):
     assigned: set[str]
     """Attributes that it may set or edit in place."""
     writes_files: bool
+    names: set[str]
+    """The attributes and globals that it mentions."""
 
 
 def effects_of_reading(kind: type) -> Effects:
@@ -23,7 +25,7 @@ def effects_of_reading(kind: type) -> Effects:
     for code in _reachable(kind):
         names.update(code.co_names)
         assigned.update(_assigned(code))
-    return Effects(assigned, not names.isdisjoint(_WRITERS))
+    return Effects(assigned, not names.isdisjoint(_WRITERS), names)
 
 
 def _reachable(kind: type) -> set[types.CodeType]:
