@@ -397,6 +397,8 @@ def test_a_repeated_sampler_of_ours_goes_through_the_epochs():
     loaders = [kind(Ours(12), **options) for kind in (xd.DataLoader, repeating(xd.DataLoader))]
     usual, repeated = (plain([list(loader) for _ in range(3)]) for loader in loaders)
     assert repeated == usual
+    loaders[1].iterator = loaders[1]._get_iterator()  # YOLO's reset()
+    assert plain(list(loaders[1])) == plain(list(loaders[0]))
 
 
 @pytest.mark.parametrize("make", [Numbers, Ours])

@@ -157,8 +157,9 @@ class Position:
 
     def _leave(self, reading: Reading) -> None:
         left = reading.epoch.start
-        if left.epoch >= self.start.epoch:
-            self.start = Start(left.seed, left.epoch + 1)
+        following = left.epoch + reading.epoch.epochs_begun(reading.step)
+        if following > self.start.epoch:
+            self.start = Start(left.seed, following)
 
     def _next_pass(self) -> None:
         if self.source.seeks:

@@ -193,6 +193,10 @@ class Epoch(ABC):
         """Where the part is that an `assembler` waits for. Any thread may ask."""
         return None
 
+    def epochs_begun(self, step: int) -> int:
+        """More than one only for a sampler that repeats for ever."""
+        return 1
+
     def following(self) -> Iterator[Task]:
         """The next epoch's tasks, where they are known now and reading them early costs nothing."""
         return iter(())

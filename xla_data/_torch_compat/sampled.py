@@ -259,6 +259,9 @@ class _SampledEpoch(Epoch):
                 cursor["ended"] = True  # Its state may already be that of the next epoch.
         return to_json(cursor)
 
+    def epochs_begun(self, step: int) -> int:
+        return max(1, -(-step // self._period)) if self._period else 1
+
     def close(self) -> None:
         self._ended = True
         self._keys = iter(())
