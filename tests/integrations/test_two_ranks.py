@@ -117,3 +117,4 @@ def test_a_datasets_error_stops_the_evaluation_on_every_rank(results):
     assert all("Rank 1 could not load" in message for message in first[:2])
     assert all("bad record" in message for message in second[:2])
     assert "needs a train_loader" in first[2]
+    assert "got torch's DataLoader" in first[3]

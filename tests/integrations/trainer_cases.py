@@ -99,7 +99,8 @@ def evaluate_in_other_ways(folder):
 def errors(folder):
     made, found = trainer(folder), []
     bad = xd.as_dataset(DATA).map(damaged)
-    for call in [partial(made.evaluate, bad), partial(made.predict, bad), made.train]:
+    stock = partial(made.evaluate, tud.DataLoader(DATA))
+    for call in [partial(made.evaluate, bad), partial(made.predict, bad), made.train, stock]:
         try:
             found.append(call())
         except (OSError, xd.XlaDataError) as error:

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+import torch.utils.data
 import transformers
 from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import IterableDataset, SequentialSampler
@@ -85,6 +86,11 @@ class Trainer(transformers.Trainer):
         """For evaluation and prediction."""
         loader = innermost(dataset)
         if not isinstance(loader, DataLoader):
+            if isinstance(loader, torch.utils.data.DataLoader):
+                raise UsageError(
+                    f"{description} got torch's DataLoader, whose samples cannot be counted once "
+                    "each. Pass an xla_data.DataLoader with the same arguments, or the dataset."
+                )
             loader = self._loader_over(dataset, description, batch_size, sampler_fn)
         elif isinstance(dataset, MpDeviceLoader):
             sharding = dataset._parallel_loader_kwargs.get("input_sharding")
