@@ -100,9 +100,13 @@ class Plan:
 
     def walk(self, epoch: int, start: int = 0) -> Iterator[Rows]:
         """The rest of an epoch, from step `start`."""
-        count = max(1, min(_RUN_STEPS, _RUN_POSITIONS // self.share.size(self.batch_size)))
-        for first in range(start, self.steps, count):
-            yield from self.run(epoch, first, count)
+        for first in range(start, self.steps, self.run_steps):
+            yield from self.run(epoch, first, self.run_steps)
+
+    @property
+    def run_steps(self) -> int:
+        """So many steps cost little more to compute than one."""
+        return max(1, min(_RUN_STEPS, _RUN_POSITIONS // self.share.size(self.batch_size)))
 
     def run(self, epoch: int, first: int, count: int) -> list[Rows]:
         """Up to `count` steps, from `first`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +13,7 @@ from xla_data._ops.collate import collate
 from xla_data._ops.dataset import Dataset
 from xla_data._ops.foreign import TorchOperation
 from xla_data._ops.indices import checked_indices
-from xla_data._ops.lookahead import Lookahead
+from xla_data._ops.lookahead import Lookahead, Upcoming
 from xla_data._ops.rng import RngKey
 from xla_data._order.mix_order import MixOrder
 from xla_data._order.order import Indices, OrderRequest
@@ -34,6 +34,9 @@ from xla_data._sources.protocol import (
     known_length,
 )
 from xla_data._sources.state import State, damaged, require_same
+
+# Each source of a mixture walks through the plan at its own pace.
+_RUNS_KEPT = 16
 
 
 class PlannedSource(Source):
@@ -197,7 +200,7 @@ class _PlannedEpoch(Epoch):
 
     def _start_lookahead(self, dataset: Dataset) -> None:
         self._to_fetch = None
-        self._lookahead = dataset._lookahead(partial(_upcoming, self._plan, self.start))
+        self._lookahead = dataset._lookahead(_upcoming(self._plan, self.start))
         if self._lookahead is not None:
             self._lookahead.reached(0, self._remaining)
             # Reading further ahead than a small cache can hold would evict shards still needed.
@@ -250,7 +253,13 @@ def identity(dataset: Any) -> dict[str, Any]:
     return {"length": known_length(dataset)}
 
 
-def _upcoming(plan: Plan, start: Start, batch: int) -> Indices:
+def _upcoming(plan: Plan, start: Start) -> Upcoming:
     """The indices of the n-th batch from `start`, running on into later epochs."""
-    epochs, step = divmod(start.step + batch, plan.steps)
-    return plan.run(start.epoch + epochs, step, 1)[0].indices
+    run = lru_cache(_RUNS_KEPT)(plan.run)
+
+    def indices(batch: int) -> Indices:
+        epochs, step = divmod(start.step + batch, plan.steps)
+        place = step % plan.run_steps
+        return run(start.epoch + epochs, step - place, plan.run_steps)[place].indices
+
+    return indices
