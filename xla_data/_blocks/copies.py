@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError
 
 import psutil
@@ -124,10 +124,13 @@ class Copies:
             yield b"\xff"
 
     def read(self, file: StoredFile, start: int, stop: int) -> bytes:
+        return b"".join(self.stream(file, start, stop))
+
+    def stream(self, file: StoredFile, start: int, stop: int) -> Iterator[bytes]:
         """Stored bytes, from the file itself."""
         if file.url in self._mounted:
             count("bytes_downloaded", stop - start)
-        return self.storage.read(file, start, min(stop, file.size))
+        return self.storage.stream(file, start, stop)
 
     def is_compressed(self, file: StoredFile) -> bool:
         return (

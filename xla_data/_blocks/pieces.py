@@ -123,12 +123,12 @@ class Pieces:
         if copy := self.find(piece):
             return copy
         self.fetcher.check_room(size := self._table.size_of(piece))
+        copies, file = self._copies, self._indexes.files[piece.file]
         if piece == self._table.whole(piece.file):
-            pin = self._copies.fetch(self._indexes.files[piece.file], size)
+            pin = copies.fetch(file, size)
         else:
-            start, stop = self._byte_range(piece)
-            key = self._key(piece)
-            pin = self._copies.cache._fetch(key, lambda: [self._download(piece)], stop - start)
+            (start, stop), key = self._byte_range(piece), self._key(piece)
+            pin = copies.cache._fetch(key, lambda: copies.stream(file, start, stop), stop - start)
         return self._copy_of(piece, pin, piece)
 
     def _copy_of(self, piece: Piece, pin: Pin, wanted: Piece) -> Copy:

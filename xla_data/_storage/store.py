@@ -168,6 +168,15 @@ class Storage:
             return backend.read(file, start, stop)
         return b"".join(self._ranges(file, start, stop))
 
+    def stream(self, file: StoredFile, start: int, stop: int) -> Generator[bytes, None, None]:
+        """As `read` of a range, but in pieces as they arrive, which spares a buffer and a copy."""
+        stream, stop = getattr(self._backend(file.url), "stream", None), min(stop, file.size)
+        if stream is None or not 0 < stop - start <= RANGE_BYTES:
+            yield self.read(file, start, stop)
+        else:
+            count("bytes_downloaded", stop - start)
+            yield from stream(file, start, stop)
+
     def read_confirmed(self, file: StoredFile, start: int, stop: int) -> bytes:
         """For bytes that no checksum covers: a remote range is read until two readings agree."""
         readings = [self.read(file, start, stop)]

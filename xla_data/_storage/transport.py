@@ -6,7 +6,7 @@ import os
 import random
 import re
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager, suppress
 from time import monotonic
@@ -24,6 +24,8 @@ from xla_data._storage.files import StoredFile, redact
 from xla_data._storage.secrets import scrub
 
 T = TypeVar("T")
+RangeRequest = Callable[[str], AbstractContextManager[BaseHTTPResponse]]
+"""Makes one request with this Range header."""
 
 _PIECE = 256 << 10
 # Reading such a body, of a 404 or a redirect, costs less than a new connection.
@@ -91,12 +93,18 @@ class Transport:
 
     def retry(self, url: str, attempt: Callable[[], T]) -> T:
         """Repeats `attempt` until it succeeds, fails for good, or the deadline passes."""
+        (result,) = self._retried(url, lambda: [attempt()])
+        return result
+
+    def _retried(self, url: str, attempt: Callable[[], Iterable[T]]) -> Generator[T, None, None]:
+        """What the attempts give. Each must go on from where the one before it failed."""
         start, attempts, refusals = monotonic(), 0, 0
         while True:
             attempts += 1
             limit, pause = self._deadline, _jitter.uniform(0.5, 1) * 0.1 * 2 ** min(attempts - 1, 6)
             try:
-                return attempt()
+                yield from attempt()
+                return
             except StorageError:
                 raise
             except TokenRejectedError as refusal:
@@ -170,33 +178,32 @@ class Transport:
                     f"the reply stalled, with {fresh} bytes in {self._stall_timeout} s"
                 )
 
-    def read_range(
-        self,
-        file: StoredFile,
-        start: int,
-        stop: int,
-        request: Callable[[str], AbstractContextManager[BaseHTTPResponse]],
-    ) -> bytes:
-        """Bytes [start, stop), through `request(range_header)`. A retry asks only for the rest."""
+    def read_range(self, file: StoredFile, start: int, stop: int, request: RangeRequest) -> bytes:
         # Each piece is copied once, while it is in the CPU cache; `getvalue` then copies nothing.
         body = io.BytesIO(bytes(stop - start))
+        body.writelines(self.stream_range(file, start, stop, request))
+        return body.getvalue()
+
+    def stream_range(
+        self, file: StoredFile, start: int, stop: int, request: RangeRequest
+    ) -> Generator[bytes, None, None]:
+        """Bytes [start, stop), as they arrive. A retry asks only for the rest."""
         position, cancel = start, cancellation()
 
-        def attempt() -> None:
+        def attempt() -> Iterator[bytes]:
             nonlocal position
             with request(f"bytes={position}-{stop - 1}") as reply:
                 at = _first_byte(reply, file, position)
                 for piece in self.pieces(reply):
-                    position += body.write(piece[max(position - at, 0) : stop - at])
-                    at += len(piece)
+                    yield (wanted := piece[max(position - at, 0) : stop - at])
+                    position, at = position + len(wanted), at + len(piece)
                     if position == stop:
                         return
                     if cancel.is_set():
                         break
             raise TransientError(f"the reply ended at byte {position}, not {stop}")
 
-        self.retry(file.secret_url or file.url, attempt)
-        return body.getvalue()
+        return self._retried(file.secret_url or file.url, attempt)
 
 
 def _origin(url: str) -> str:

@@ -70,29 +70,34 @@ class GcsBackend:
         return [], []
 
     def read(self, file: StoredFile, start: int, stop: int) -> bytes:
-        @contextlib.contextmanager
-        def request(span: str) -> Iterator[BaseHTTPResponse]:
-            with self._transport.request(
-                file.url,
-                "GET",
-                "/download" + _object_path(file.url),
-                {"alt": "media", **({"generation": file.version} if file.version else {})},
-                # Without Accept-Encoding, GCS inflates a gzip-encoded object and ignores Range.
-                headers={"Range": span, "Accept-Encoding": "gzip"},
-                expect=(200, 206, 404, 412, 416),
-            ) as reply:
-                _check_version(reply, file)
-                if _is_inflated(reply, file):
-                    error = TranscodedError(
-                        f"{file.url} has Content-Encoding: gzip and came inflated, so it cannot be "
-                        "read by ranges. Check any proxy between here and GCS."
-                    )
-                    if start == 0:
-                        error.contents = b"".join(self._transport.pieces(reply))
-                    raise error
-                yield reply
-
+        request = functools.partial(self._request, file, start)
         return self._transport.read_range(file, start, stop, request)
+
+    def stream(self, file: StoredFile, start: int, stop: int) -> Iterator[bytes]:
+        request = functools.partial(self._request, file, start)
+        return self._transport.stream_range(file, start, stop, request)
+
+    @contextlib.contextmanager
+    def _request(self, file: StoredFile, start: int, span: str) -> Iterator[BaseHTTPResponse]:
+        with self._transport.request(
+            file.url,
+            "GET",
+            "/download" + _object_path(file.url),
+            {"alt": "media", **({"generation": file.version} if file.version else {})},
+            # Without Accept-Encoding, GCS inflates a gzip-encoded object and ignores Range.
+            headers={"Range": span, "Accept-Encoding": "gzip"},
+            expect=(200, 206, 404, 412, 416),
+        ) as reply:
+            _check_version(reply, file)
+            if _is_inflated(reply, file):
+                error = TranscodedError(
+                    f"{file.url} has Content-Encoding: gzip and came inflated, so it cannot be "
+                    "read by ranges. Check any proxy between here and GCS."
+                )
+                if start == 0:
+                    error.contents = b"".join(self._transport.pieces(reply))
+                raise error
+            yield reply
 
     @contextlib.contextmanager
     def writer(self, url: str, if_generation: str | None = None) -> Iterator[BinaryIO]:
