@@ -170,6 +170,14 @@ def test_a_lasting_fault_ends_at_the_deadline(server, file, fault):
         Storage({"deadline": 0.4}).read(file)
 
 
+@pytest.mark.parametrize("fault", ["cut", "short", "ignore_range"])
+def test_a_streamed_range_gives_each_byte_once(server, fault):
+    data, storage = random.Random(0).randbytes(900_000), Storage()
+    file = storage.stat(server.put("streamed", data))
+    server.fail(fault)
+    assert b"".join(storage.stream(file, 300_000, 800_000)) == data[300_000:800_000]
+
+
 def test_back_off_grows_with_jitter_and_heeds_retry_after(server, monkeypatch):
     pauses, state = [], random.getstate()
     failures = [transport.TransientError("busy", 30.0), *[transport.TransientError("busy")] * 6]

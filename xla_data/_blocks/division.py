@@ -86,7 +86,7 @@ class JobBoard:
             if replace:
                 self._store.set(key, value[:_PART_BYTES])  # type: ignore[arg-type]
                 for start in range(_PART_BYTES, len(value), _PART_BYTES):
-                    self._store.append(key, value[start : start + _PART_BYTES])  # type: ignore[arg-type]
+                    self._store.append(key, value[start : start + _PART_BYTES])  # type: ignore[attr-defined]
             else:
                 self._store.compare_set(key, "", value)  # type: ignore[arg-type]
 
