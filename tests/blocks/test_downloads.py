@@ -130,6 +130,22 @@ def test_a_cache_too_small_costs_only_speed_and_the_size_it_asks_for_suffices(
         assert first_steps(needed) == global_batches[:14]
 
 
+def test_the_size_asked_for_suffices_for_a_pass_in_order(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "_WANTED_BLOCKS", 8192)
+    monkeypatch.setattr(blocks, "_MOST_WINDOW", 8)
+
+    def read(limit):
+        dataset = dataset_on(tmp_path / str(limit), limit).select(range(600))
+        return loaded_ids(xd.DataLoader(dataset, 8, num_workers=0))
+
+    with pytest.warns(XlaDataWarning) as notices:
+        read(SIZE // 30)
+    needed = parse_size(re.search(r"needs (.*?) of cache", str(notices[0].message))[1], "size")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", XlaDataWarning)
+        assert read(needed) == list(range(600))
+
+
 @pytest.mark.parametrize("executor", ["thread", "process"])
 def test_later_epochs_beyond_the_cache_cost_no_more_than_the_first(
     server, tmp_path, monkeypatch, executor

@@ -215,6 +215,8 @@ class Fetcher:
             return
         self._warned = True
         in_use = self._total_bytes if self.is_wasteful else self.window_bytes + 8 * batch_bytes
+        if self.plan.unit is not Unit.BLOCK:  # A pass in order holds the last, this and the next.
+            in_use = max(in_use, 3 * int(self.table.chunks.sizes.max()))
         needed = 1.25 * min(in_use, self._total_bytes)
         cause = self._refusal or f"The cache at {self.cache._path} is too small."
         warnings.warn(
