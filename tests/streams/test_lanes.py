@@ -100,6 +100,14 @@ def test_rows_are_nearly_full_and_shuffled(median, length):
     assert abs(np.corrcoef(documents, np.arange(40))[0, 1]) < 0.6
 
 
+def test_a_batch_joins_chunks_whose_types_and_strides_differ():
+    documents = [np.ones(1, np.uint16)] * 300 + [np.full(600, 2**40)[::2]]
+    rows = xd.pack(xd.as_dataset(documents).stream(), 300)
+    (batch,) = itertools.islice(loader(rows, global_batch_size=9, shuffle=False), 1)
+    assert set(batch["input_ids"].flatten().tolist()) == {0, 1, 2**40}
+    assert xd.pack(documents, 300)[0]["segment_ids"].tolist() == [*range(1, 301)]
+
+
 def mixture():
     code = xd.pack(xd.as_dataset([[9001] * 50, [9002] * 10] * 20).stream(), LENGTH)
     return xd.mix([packed(TEXTS), code], {0: [7, 3], 100: [4, 6]})

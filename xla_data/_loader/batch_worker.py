@@ -110,7 +110,7 @@ class BatchWorker:
         if task.mask is not None:
             outcome.samples = int(np.count_nonzero(task.mask))
             outcome.batch = (outcome.batch, torch.from_numpy(task.mask.copy()))
-        outcome.nbytes = _size_of(outcome.batch)
+        outcome.nbytes = 0 if self.reader.makes_parts else _size_of(outcome.batch)
         if self._reporter is not None:
             outcome.worker_state = self._reporter.report(task.step)
 

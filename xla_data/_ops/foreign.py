@@ -178,6 +178,12 @@ class ForeignDataset(_Adapter):
         # Transforms commonly assign to the sample's keys, which must not edit the user's list.
         return [dict(sample) if type(sample) is dict else sample for sample in samples]
 
+    def _documents(self, indices: Indices, rng_key: RngKey) -> Any:
+        if not self._in_memory:
+            return self._samples(indices, rng_key)
+        with stage("read"):  # `pack` edits no sample, so it needs no copies.
+            return list(map(self._wrapped.__getitem__, indices.tolist()))
+
     def _gives_tables(self) -> bool:
         """Hugging Face's `__getitems__` fails on these formats."""
         wrapped = self._wrapped

@@ -121,7 +121,7 @@ def _checksum(value: Any) -> int:
 class _ChunkMaker(Reader):
     """Runs in the workers."""
 
-    stateless = True
+    stateless = makes_parts = True
 
     def __init__(self, stream: EndlessStream, collate_fn: Collate, batched: bool) -> None:
         super().__init__(stream, collate_fn, batched)

@@ -92,6 +92,8 @@ class Reader(ABC):
     """Whether `read_many` releases the GIL less often than a `read` for each task does."""
     has_position = False
     """Whether each copy keeps its own place in the data, which is lost with its worker."""
+    makes_parts = False
+    """Whether an assembler makes the batches from what it reads, so that only those are sized."""
 
     def __init__(self, dataset: Any, collate_fn: Collate, batched: bool) -> None:
         self.dataset = dataset

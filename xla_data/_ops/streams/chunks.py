@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,11 +104,7 @@ def checksum_of(values: Any, earlier: int = 0) -> int:
 
 
 def samples_of(pieces: Sequence[Piece], count: int) -> list[Any]:
-    parts = [
-        (places, data.packer.samples(data.columns) if isinstance(data, Packed) else data)
-        for places, data in _by_source(pieces)
-    ]
-    return scattered(parts, count)
+    return scattered([(places, _samples(own)) for places, own in _by_source(pieces)], count)
 
 
 def batch_of(pieces: Sequence[Piece], count: int) -> Any:
@@ -115,33 +112,32 @@ def batch_of(pieces: Sequence[Piece], count: int) -> Any:
     if not any(isinstance(piece.chunk.data, Packed) for piece in pieces):
         return collate(samples_of(pieces, count))
     with stage("collate"):
-        parts = [
-            (places, data.packer.batch(data.columns) if isinstance(data, Packed) else collate(data))
-            for places, data in _by_source(pieces)
-        ]
+        parts = [(places, _batch(own)) for places, own in _by_source(pieces)]
     try:
         return merged(parts, count)
     except UnlikeError:
         return collate(samples_of(pieces, count))
 
 
-def _by_source(pieces: Sequence[Piece]) -> list[tuple[Indices, list[Any] | Packed]]:
-    """Each source's places and rows. `pieces` are in the order of their places, for each source."""
+def _by_source(pieces: Sequence[Piece]) -> list[tuple[Indices, list[Piece]]]:
+    """Each source's places and pieces, which are in the order of those places."""
     sources: dict[tuple[int, ...], list[Piece]] = {}
     for piece in pieces:
         sources.setdefault(piece.chunk.path, []).append(piece)
-    return [
-        (np.concatenate([piece.places for piece in own]), _joined(own)) for own in sources.values()
-    ]
+    return [(np.concatenate([piece.places for piece in own]), own) for own in sources.values()]
 
 
-def _joined(pieces: list[Piece]) -> list[Any] | Packed:
-    parts: list[tuple[Any, slice]] = [(piece.chunk.data, piece.rows) for piece in pieces]
-    first = parts[0][0]
-    if not isinstance(first, Packed):
-        return [sample for samples, rows in parts for sample in samples[rows]]
-    columns = {
-        key: np.concatenate([data.columns[key][rows] for data, rows in parts])
-        for key in first.columns
-    }
-    return Packed(first.packer, columns)
+def _samples(pieces: list[Piece]) -> list[Any]:
+    data, parts = pieces[0].chunk.data, map(_rows, pieces)
+    return data.packer.samples(*parts) if isinstance(data, Packed) else list(chain(*parts))
+
+
+def _batch(pieces: list[Piece]) -> Any:
+    data, parts = pieces[0].chunk.data, map(_rows, pieces)
+    return data.packer.batch(*parts) if isinstance(data, Packed) else collate(list(chain(*parts)))
+
+
+def _rows(piece: Piece) -> Any:
+    if isinstance(data := piece.chunk.data, Packed):
+        return {key: column[piece.rows] for key, column in data.columns.items()}
+    return data[piece.rows]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, repeat
 from numbers import Real
 from operator import attrgetter
 from typing import Any
@@ -29,8 +29,8 @@ Name = Callable[[int], str]
 """Names the document at a position, for an error."""
 
 # A Python loop over the documents would cost as much as copying their tokens.
-_DTYPE, _CONTIGUOUS = attrgetter("dtype"), attrgetter("flags.c_contiguous")
-_FORM = attrgetter("ndim", "dtype")
+_FORM, _STORAGE = attrgetter("ndim", "dtype"), attrgetter("dtype", "strides")
+_WIDE = {"f": np.float32, "b": np.bool_}
 
 
 @dataclass(frozen=True)
@@ -109,17 +109,20 @@ class TokenSpec:
         """Each row's pieces and then its padding, in int32 where that holds the integers."""
         gaps = pieces.gaps(length)
         edges = edges_of(pieces.sizes + gaps)
-        available = self.lengths(columns)[pieces.documents] - pieces.starts
-        ended = np.flatnonzero(pieces.sizes > available)
-        sizes = np.minimum(pieces.sizes, available)
+        sizes = pieces.sizes
+        if self.eos is not None:
+            sizes = np.minimum(sizes, self.lengths(columns)[pieces.documents] - pieces.starts)
+        ended = np.flatnonzero(sizes < pieces.sizes)
         rows: Rows = {}
         for key, arrays in columns.items():
             pad_value = self.pad_values.get(key, 0)
-            dtypes = set(map(_DTYPE, filter(len, arrays)))
+            stored = set(map(_STORAGE, filter(len, arrays)))
+            dtypes = {dtype for dtype, _ in stored}
             common = np.result_type(*dtypes or [np.int32])
-            if dtypes != {common} or not all(map(_CONTIGUOUS, arrays)):
+            if stored != {(common, (common.itemsize,))}:
                 arrays = [np.ascontiguousarray(each, common) for each in arrays]
-            copied = np.zeros((edges[-1] // length, length), common)
+            copied = _empty(int(edges[-1]) // length, length, common)
+            copied.fill(0)
             _core.copy_pieces(arrays, pieces.documents, pieces.starts, sizes, edges[:-1], copied)
             rows[key] = copied.astype(_dtype(dtypes, pad_value, self.eos or 0), copy=False)
             flat = rows[key].reshape(-1)
@@ -160,19 +163,28 @@ class TokenSpec:
         return arrays
 
 
-def as_tensors(rows: Rows) -> dict[str, torch.Tensor]:
-    """Integers widen to int64, which is what embeddings and losses take."""
-    dtypes = {"f": np.float32, "b": np.bool_}
-    return {
-        key: torch.from_numpy(np.array(array, dtypes.get(array.dtype.kind, np.int64), order="C"))
-        for key, array in rows.items()
-    }
+def as_tensors(*parts: Rows) -> dict[str, torch.Tensor]:
+    """One after another. Integers widen to int64, which is what embeddings and losses take."""
+    tensors = {}
+    for key in parts[0]:
+        arrays = [part[key] for part in parts]
+        kind = np.result_type(*{array.dtype for array in arrays}).kind
+        joined = _empty(sum(map(len, arrays)), arrays[0].shape[1], _WIDE.get(kind, np.int64))
+        tensors[key] = torch.from_numpy(np.concatenate(arrays, out=joined))
+    return tensors
+
+
+def _empty(rows: int, length: int, dtype: Any) -> np.ndarray:
+    """Fresh memory would cost more in page faults than filling it does."""
+    return _core.empty(rows * length * np.dtype(dtype).itemsize).view(dtype).reshape(rows, length)
 
 
 def _values(documents: Documents, key: str, tokens_key: str) -> list[Any]:
     """None for a sample that lacks the key."""
     if isinstance(documents, Mapping):
         return list(documents.get(key, ()))
+    if set(map(type, documents)) == {dict}:
+        return list(map(dict.get, documents, repeat(key)))
     if key != tokens_key:
         return [each.get(key) if hasattr(each, "get") else None for each in documents]
     # The `tokenizers` library keeps an encoding's tokens under `ids`.

@@ -17,7 +17,7 @@ Mode = Literal["split", "truncate", "concatenate"]
 
 @dataclass(frozen=True)
 class Packer:
-    """Its `Rows` are compact, to be held, sliced and joined until `batch` or `samples` is due."""
+    """Its `Rows` are compact, to be held and sliced until `batch` or `samples` is due."""
 
     spec: TokenSpec
     length: int
@@ -36,14 +36,15 @@ class Packer:
 
     def fill(self, columns: Columns, pieces: Pieces) -> Rows:
         # Each piece's number in its row, and then 0 for the padding that follows it.
-        ids = np.zeros((len(pieces.rows), 2), np.min_scalar_type(self.length))
-        ids[:, 0] = np.arange(len(ids)) - np.searchsorted(pieces.rows, pieces.rows) + 1
+        numbers = np.arange(len(pieces.rows)) - np.searchsorted(pieces.rows, pieces.rows) + 1
+        ids = np.zeros((len(numbers), 2), np.min_scalar_type(numbers.max(initial=0)))
+        ids[:, 0] = numbers
         counts = np.stack([pieces.sizes, pieces.gaps(self.length)], axis=1)
         segment_ids = np.repeat(ids, counts.ravel()).reshape(-1, self.length)
         return {**self.spec.fill(columns, pieces, self.length), "segment_ids": segment_ids}
 
-    def batch(self, rows: Rows) -> dict[str, Any]:
-        batch = as_tensors(rows)
+    def batch(self, *parts: Rows) -> dict[str, Any]:
+        batch = as_tensors(*parts)
         segment_ids = batch["segment_ids"].numpy()
         positions = _core.positions(segment_ids).reshape(segment_ids.shape)
         if self.spec.layout is None:
@@ -52,5 +53,5 @@ class Packer:
         inputs = model_inputs(batch, self.spec.key, positions == 0)
         return {**inputs, "position_ids": torch.from_numpy(positions), USE_CACHE: False}
 
-    def samples(self, rows: Rows) -> list[dict[str, Any]]:
-        return unbatched(self.batch(rows))
+    def samples(self, *parts: Rows) -> list[dict[str, Any]]:
+        return unbatched(self.batch(*parts))
