@@ -1,6 +1,5 @@
 """The backend for JAX's devices and shardings. Importing this module loads JAX."""
 
-import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,7 @@ from xla_data._devices.placement import (
     shardings_in,
     uneven_rows,
 )
-from xla_data._devices.shapes import ShapeMonitor
+from xla_data._devices.shapes import ShapeMonitor, shape_and_type
 from xla_data._devices.trees import Flat, Path, field_name, flatten
 from xla_data._errors import UsageError
 from xla_data._native import _core
@@ -28,7 +27,6 @@ from xla_data._order.share import Share
 Array = np.ndarray[Any, Any]
 
 _MAX_LAYOUTS = 1024
-_shape_and_type = operator.attrgetter("shape", "dtype")
 
 
 class JaxBackend:
@@ -60,7 +58,7 @@ class JaxBackend:
         if flat.jax_arrays:
             flat = Flat(flat.rebuild(flat.tensors), fetch=True)
         columns = list(map(_to_numpy, flat.tensors, flat.paths))
-        key = x64, *flat.paths, *map(_shape_and_type, columns)
+        key = x64, *flat.paths, *map(shape_and_type, columns)
         if (layouts := self._layouts.get(key)) is None:
             if len(self._layouts) >= _MAX_LAYOUTS:
                 self._layouts.clear()
@@ -105,12 +103,15 @@ class _Layout:
     aval: Any
     sharding: Sharding
     devices: list[Any]
-    indices: list[tuple[Any, ...]]
-    """Each device's part of the host's values."""
+    indices: list[tuple[slice, ...]] | None
+    """Each device's part of the host's values, or None if each gets them all."""
 
     def put(self, values: Array) -> jax.Array:
         values = _own_copy(values, self.aval.dtype, self.path)
-        shards = list(map(values.__getitem__, self.indices))
+        if self.indices is None:
+            shards = [values] * len(self.devices)
+        else:
+            shards = list(map(values.__getitem__, self.indices))
         # The call beneath `jax.device_put`, which holds the GIL for five times as long.
         return xla_client.batched_device_put(self.aval, self.sharding, shards, self.devices)
 
@@ -142,13 +143,15 @@ def _layout(
             f"{field_name(path)}, {dtype} of shape {shape}, does not fit its sharding: {error}. "
             "Pass a dict as the device, with a sharding for each key."
         ) from error
+    if zeros.shape == values.shape:
+        return _Layout(path, aval, sharding, list(regions), None)
     indices = []
     for region in regions.values():
         index = list(region or ())
         if total is not None:
             start, stop = np.searchsorted(share.rows(total), index[dim].indices(total)[:2])
             index[dim] = slice(start, stop)
-        indices.append((*index, ...))  # Without the dots, a 0-d array would give a scalar.
+        indices.append(tuple(index))
     return _Layout(path, aval, sharding, list(regions), indices)
 
 
@@ -156,7 +159,8 @@ def _rows_of(sharding: Sharding | None, dim: int) -> Share:
     parts, count = ([0], 1) if sharding is None else _row_parts(sharding, dim)
     if not parts:
         raise UsageError(
-            f"{sharding} has no device on this host. Build the loader only on the mesh's hosts."
+            f"{sharding} has no device on this host. Build the loader only on the mesh's hosts, "
+            "or pass one of jax.local_devices()."
         )
     return Share(tuple(sorted(set(parts))), count)
 

@@ -67,9 +67,12 @@ def global_rows(flat: Flat, share: Share, batch_dim: int) -> int:
 
 
 def uneven_rows(path: Path, rows: int, devices: int) -> UnevenRowsError:
+    # A field whose length varies is a list with a tensor for each sample.
+    ragged = len(path) > 1 and isinstance(path[-1], int)
     return UnevenRowsError(
         f"{field_name(path)} has {rows} rows, which {devices} devices cannot share equally. "
         "Choose a batch size that they divide, and pass drop_last=True or pad_last=True."
+        + (" If its length differs between samples, pad or pack it." if ragged else "")
     )
 
 

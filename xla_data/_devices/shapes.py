@@ -1,10 +1,14 @@
 """Notices the first batch that a compiling device will need a new program for."""
 
+from operator import attrgetter
+
 import torch
 
 from xla_data._devices.trees import Flat, Path, field_name
 
 _Layout = dict[Path, tuple[torch.Size, torch.dtype]]
+
+shape_and_type = attrgetter("shape", "dtype")
 
 
 class ShapeMonitor:
@@ -18,7 +22,7 @@ class ShapeMonitor:
         """A warning's text if this batch differs. The caller warns, and clears `enabled`."""
         if not self.enabled:
             return None
-        layout = {p: (t.shape, t.dtype) for p, t in zip(flat.paths, flat.tensors, strict=True)}
+        layout = dict(zip(flat.paths, map(shape_and_type, flat.tensors), strict=True))
         if self._first is None:
             self._first = layout
         first = self._first

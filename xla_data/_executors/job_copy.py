@@ -137,7 +137,7 @@ class _Pickler(cloudpickle.Pickler):
         if not storage.is_shared():
             memory: Any = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
             return _storage, (pickle.PickleBuffer(memory),)
-        if (descriptor := storage._get_shared_fd()) < 0:
+        if (descriptor := storage._get_shared_fd()) < 0:  # type: ignore[attr-defined]
             raise pickle.PicklingError("Its file is no longer open.")
         self.shared.append(descriptor)
         return _shared_storage, (len(self.shared) - 1, storage.nbytes())
@@ -175,7 +175,8 @@ def _reopen(name: str, position: int, *how: Any) -> Any:
 
 def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
     """A file is mapped again, and a strided view goes as the array that it looks into."""
-    root, base = array, array.base
+    root = array
+    base: Any = array.base
     while hasattr(base, "base"):
         root, base = base if isinstance(base, np.ndarray) else root, base.base
     owner = base.obj if isinstance(base, memoryview) else base
