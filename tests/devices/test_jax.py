@@ -60,6 +60,10 @@ def test_without_a_device_each_jax_process_is_a_rank(host, batches):
     assert host["on host"] == np.array(batches)[:, HELD["line"][host["rank"]]].tolist()
 
 
+def test_the_benchmark_feeds_global_batches_on_any_mesh(host):
+    assert {len(set(batch)) for batch in host["benchmarked"]} == {8}
+
+
 def test_what_hosts_cannot_join_is_refused(host):
     unsharded, replicas, total, uneven = host["refusals"]
     assert "global_batch_size" in unsharded
@@ -127,6 +131,7 @@ def test_what_jax_cannot_hold_is_refused_by_name(alone):
         "batch['id'] holds 4294967296",
         "batch['x'] holds 1e+300",
         "batch['x'] has 3 rows",
+        "pad or pack it",
         "no entry for batch['label']. The nearest name is 'lable'",
         "NamedSharding(mesh",
     ]

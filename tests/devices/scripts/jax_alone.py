@@ -49,6 +49,7 @@ report(
         refusal(lambda: upload({"id": np.array([2**32], np.uint64)})),
         refusal(lambda: upload({"x": np.array([1e300])})),
         refusal(lambda: upload({"x": np.ones(3)}, rows)),
+        refusal(lambda: upload({"x": [np.ones(2), np.ones(3)]}, rows)),
         refusal(lambda: upload({"x": np.ones(2), "label": np.ones(2)}, {"x": rows, "lable": rows})),
         refusal(lambda: upload({"x": np.ones(2)}, rows.mesh)),
     ],

@@ -109,6 +109,14 @@ def first_run(rank, count, address):
     last, mask = process_allgather(list(padded)[-1], tiled=True)
     seen["padded"] = [last["id"][mask].tolist(), mask.tolist()]
 
+    measured = []
+    for loader in (
+        xd.DataLoader(Samples(), **OPTIONS, **here),
+        xd.MpDeviceLoader(xd.DataLoader(Samples(), **OPTIONS), all_shardings["second axis"]),
+    ):
+        xd.benchmark(loader, measured.append, steps=2)
+    seen["benchmarked"] = ids(measured)
+
     def with_total(samples):
         return {"id": torch.tensor([s["id"] for s in samples]), "total": torch.tensor(len(samples))}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xla_data._errors import UsageError
+from xla_data._order.share import Share
 from xla_data._timing import RawSpan
 
 
@@ -55,6 +56,10 @@ class Adapter(ABC):
 
     def variant(self, **arguments: Any) -> "Adapter | None":
         """The same loader with other worker arguments, or None if it has none that we know."""
+        return None
+
+    def share_under(self, outer: Share | None) -> Share | None:
+        """For a loader around this one, whose devices hold `outer`: the rows that it will get."""
         return None
 
     def host_side(self) -> "tuple[Adapter, Any]":

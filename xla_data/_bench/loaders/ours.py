@@ -16,6 +16,7 @@ from xla_data._bench.loaders.wrapped import WrappedAdapter
 from xla_data._errors import UsageError
 from xla_data._loader.loader import DataLoader
 from xla_data._loader.stats import Handover
+from xla_data._order.share import Share
 
 _COPIED = ("sampler", "batch_sampler", "drop_last", "worker_init_fn", "pin_memory")
 
@@ -52,6 +53,11 @@ class OurAdapter(Adapter):
 
     def variant(self, **arguments: Any) -> Adapter:
         return OurAdapter(self._original, **arguments)
+
+    def share_under(self, outer: Share | None) -> Share | None:
+        if outer is not None:  # The mesh overrules the rank that the copy was given.
+            self._loader._given |= {n: self._original._given[n] for n in ("rank", "world_size")}
+        return self._loader._share_under(outer)
 
     def host_side(self) -> tuple[Adapter, Any]:
         serial = self.variant(num_workers=0, executor="auto", timeout=0, device=None)

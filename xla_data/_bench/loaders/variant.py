@@ -13,7 +13,9 @@ from xla_data._sources.state import is_stateful
 def variant_of(loader: DataLoader, **overrides: Any) -> DataLoader:
     """An independent loader with some arguments changed, at this position if it can be."""
     arguments = {**loader._given, "collate_fn": loader.collate_fn, **overrides}
-    if (batching := loader._batching).world_size > 1:
+    batching = loader._batching
+    several_parts = len(batching.share.parts) > 1  # A mesh's host may hold more than a rank's rows.
+    if batching.world_size > 1 and not several_parts:
         arguments.update(rank=batching.rank, world_size=batching.world_size)
     if arguments["device"] is not None and "device" not in overrides:
         arguments["device"] = loader._backend.device  # Another thread may find another.
@@ -34,6 +36,8 @@ def variant_of(loader: DataLoader, **overrides: Any) -> DataLoader:
         arguments.update(multiprocessing_context=None)
     with _randomness.borrowed():
         variant = DataLoader(**arguments)
+    if several_parts:
+        variant._share_under(batching.share)
     try:
         variant.load_state_dict(loader.state_dict())
     except UsageError:  # The overrides change the batches, so only the epoch carries over.

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from xla_data._bench.loaders.base import Adapter, Batches, Work
+from xla_data._order.share import Share
 from xla_data._timing import Span
 from xla_data._torch_compat.parallel_loader import MpDeviceLoader
 
@@ -28,6 +29,9 @@ class _Recorder:
         except Exception as error:
             # torch_xla's loader would end the epoch as if it were complete.
             self.error = error
+
+    def _share_under(self, outer: Share | None) -> Share | None:
+        return self._adapter.share_under(outer)
 
     def work(self, upload: Span) -> Work:
         work = self._works.popleft()
