@@ -121,7 +121,7 @@ class _Pickler(pickle.Pickler):
         if not isinstance(obj, torch.Tensor):
             return NotImplemented
         # An XLAShardedTensor wraps the real one.
-        tensor = getattr(obj, "global_tensor", obj)
+        tensor: Any = getattr(obj, "global_tensor", obj)
         # One rank writes, and its own part of a DTensor would be all that was left.
         if tensor.device.type not in ("xla", "jax") and not (self._gather and _is_dtensor(tensor)):
             return NotImplemented
