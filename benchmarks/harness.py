@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import shutil
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -81,6 +82,15 @@ def best_rates(contenders: Mapping[str, Callable[[], float]], rounds: int = 3) -
             delivered = one_pass()
             best[name] = max(best[name], delivered / (time.perf_counter() - start))
     return best
+
+
+def median_ratios(rounds: Sequence[Sequence[float]]) -> list[float]:
+    """Each contender's rate over the first one's, as the median of the rounds.
+
+    For small differences: a virtual core's speed swings by a third from one second to the next.
+    """
+    ratios = [[rate / rates[0] for rate in rates] for rates in rounds]
+    return list(map(statistics.median, zip(*ratios, strict=True)))
 
 
 def print_table(

@@ -10,13 +10,13 @@ import time
 from contextlib import closing
 from itertools import islice, repeat
 
-from benchmarks.harness import best_rates, print_table, verdict, warm
+from benchmarks.harness import median_ratios, print_table, verdict, warm
 from benchmarks.libraries import running
 from benchmarks.workloads import WORKLOADS
 
 NAMES = ("tabular", "tokens")
 TARGET, TARGET_SHARE = 3, 0.9
-ROUNDS, STEPS, STEP_SECONDS = 3, 200, 0.006
+ROUNDS, SHARE_ROUNDS, STEPS, STEP_SECONDS = 3, 15, 64, 0.006
 
 
 def compare(name: str, ours, grain) -> list[object]:
@@ -41,15 +41,15 @@ def share_kept(name: str) -> list[object]:
     sum(n * n for n in range(10**6))
     turns = int(10**6 * STEP_SECONDS / (time.perf_counter() - start))
 
-    def loop(batches) -> int:
+    def loop(batches) -> float:
+        start = time.perf_counter()
         for _ in islice(batches, STEPS):
             sum(n * n for n in range(turns))
-        return STEPS
+        return STEPS / (time.perf_counter() - start)
 
     with closing(readers(WORKLOADS[name])["xla_data"]["defaults"]()) as batches:
         loop(batches)
-        rates = best_rates({"alone": lambda: loop(repeat(None)), "fed": lambda: loop(batches)})
-    share = rates["fed"] / rates["alone"]
+        _, share = median_ratios([(loop(repeat(None)), loop(batches)) for _ in range(SHARE_ROUNDS)])
     return [f"{share:.0%}", verdict(share, at_least=TARGET_SHARE)]
 
 

@@ -3,7 +3,7 @@
 The text is simulated: words from a Zipf distribution, in documents of log-normal length (median
 2 kB), with 1,000 to a row group. The tokenizer is Hugging Face's byte-level BPE, trained on it.
 Every contender calls `encode_batch_fast`, may use all cores, and delivers batches of 16 rows of
-2,048 tokens. Rates count real tokens from the first batch on, and are the best of three turns.
+2,048 tokens. Rates count real tokens from the first batch on, and the median of five rounds counts.
 """
 
 import itertools
@@ -19,11 +19,11 @@ import pyarrow.parquet as pq
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
 import xla_data as xd
-from benchmarks.harness import CORES, built, print_table, verdict, warm
+from benchmarks.harness import CORES, built, median_ratios, print_table, verdict, warm
 
 LENGTH, BATCH, EOS = 2048, 16, 0
 FILES, DOCUMENTS_IN_FILE, GROUP = 8, 8000, 1000
-SECONDS, TURNS = 3, 3
+SECONDS, TURNS = 3, 5
 TARGET, AIM, PACKING_TARGET = 0.85, 0.95, 10
 
 
@@ -63,6 +63,13 @@ class Corpus:
 def bare(corpus: Corpus) -> Iterator[int]:
     for start in itertools.cycle(range(0, len(corpus.texts), 500)):
         yield sum(map(len, corpus.tokenizer.encode_batch_fast(corpus.texts[start : start + 500])))
+
+
+def with_ids(corpus: Corpus) -> Iterator[int]:
+    """Every reader needs the ids, which the tokenizer gives only as Python lists."""
+    for start in itertools.cycle(range(0, len(corpus.texts), 500)):
+        ids = corpus.tokenize({"text": corpus.texts[start : start + 500]})["input_ids"]
+        yield sum(map(len, ids))
 
 
 def delivered(rows, batch_size: int = BATCH) -> Iterator[int]:
@@ -131,9 +138,10 @@ def rate(counts: Iterable[int], seconds: float) -> float:
     return total / elapsed
 
 
-def best(contenders: dict[str, Callable[[], Iterable[int]]], seconds: float) -> dict[str, float]:
+def compare(contenders: dict[str, Callable[[], Iterable[int]]], seconds: float) -> dict[str, float]:
     turns = [[rate(run(), seconds) for run in contenders.values()] for _ in range(TURNS)]
-    return dict(zip(contenders, np.max(turns, axis=0), strict=True))
+    rates = np.median(turns, axis=0)[0] * np.array(median_ratios(turns))
+    return dict(zip(contenders, rates, strict=True))
 
 
 def start_up(corpus: Corpus, copies: int) -> list[str]:
@@ -159,9 +167,10 @@ def main() -> None:
 
     corpus = Corpus()
     starts = [start_up(corpus, copies) for copies in (12, 96)]
-    rates = best(
+    rates = compare(
         {
             "The tokenizer alone": lambda: bare(corpus),
+            "The same, giving its ids": lambda: with_ids(corpus),
             "xla_data": lambda: delivered(corpus.rows(corpus.files)),
             "Grain": lambda: with_grain(corpus),
             "`datasets` streaming": lambda: with_datasets(corpus),
@@ -191,7 +200,7 @@ def main() -> None:
     unthreaded = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
     source = grain.MapDataset.source(made).shuffle(0).repeat().to_iter_dataset(unthreaded)
     stream = xd.pack(xd.as_dataset(made).stream(), LENGTH)
-    ours, peer = best(
+    ours, peer = compare(
         {"ours": lambda: delivered(stream, 256), "Grain": lambda: first_fit(source, 256)}, 2
     ).values()
     print_table(

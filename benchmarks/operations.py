@@ -18,7 +18,7 @@ import xla_data as xd
 from benchmarks.harness import built, print_table, verdict, warm
 from benchmarks.workloads import WIDE
 
-BATCH, ROUNDS, TURN_SECONDS = 1024, 5, 0.25
+BATCH, ROUNDS, TURN_SECONDS = 1024, 15, 0.15
 RAGGED_RECORDS, LONGEST = 128 * 1024, 32
 
 

@@ -7,13 +7,14 @@ is that of the same step, with its step marker, on a batch that is already on th
 - The traced step trains a deep, narrow MLP, so that tracing takes the time and the CPU plugin
   leaves a core free. Its data takes 0.8 of a step to load, asleep.
 - The stock pair is torch's DataLoader, with one worker process, inside torch_xla's MpDeviceLoader.
-- Rates include the ends of epochs. Contenders take turns, and the best of three rounds counts.
+- Rates include the ends of epochs. Contenders take turns, and the median round counts.
 
 `--gil` gives CPU time and GIL handovers in place of rates. A busy machine disturbs those less.
 """
 
 import argparse
 import itertools
+import statistics
 import time
 from contextlib import closing
 
@@ -22,12 +23,12 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 
 from benchmarks.gil_clock import restart_with_clock, usage_per_item
-from benchmarks.harness import print_table, verdict, warm
+from benchmarks.harness import median_ratios, print_table, verdict, warm
 from benchmarks.overlap import LOAD_SHARE, Slow, as_it_is, direct, stock
 from benchmarks.readers.ours import dataset_of
 from benchmarks.workloads import IMAGES, TOKENS, WIDE
 
-STEP_SECONDS, ROUND_SECONDS, ROUNDS = 0.006, 0.8, 3
+STEP_SECONDS, ROUND_SECONDS, ROUNDS = 0.006, 0.3, 15
 CASES = [("Tabular", WIDE, 1024), ("Tokens", TOKENS, 64), ("JPEG crops", IMAGES, 4)]
 
 
@@ -80,19 +81,19 @@ def run(batches, step, seconds):
 
 def rate(batches, step):
     # The first steps use up what was loaded ahead during the others' turns.
-    run(batches, step, ROUND_SECONDS / 3)
+    run(batches, step, ROUND_SECONDS)
     start = time.perf_counter()
     return run(batches, step, ROUND_SECONDS) / (time.perf_counter() - start)
 
 
 def shares(name, step, ours, theirs):
     with closing(ours), closing(endless(ours)) as mine, closing(endless(theirs)) as other:
-        sources = [resident(next(mine)), other, mine]
+        sources = [resident(next(mine)), mine, other]
         rounds = [[rate(source, step) for source in sources] for _ in range(ROUNDS)]
-    alone, stock_rate, our_rate = map(max, zip(*rounds, strict=True))
-    share = our_rate / alone
+    alone = statistics.median(rates[0] for rates in rounds)
+    _, share, stock_share = median_ratios(rounds)
     met = [verdict(share, at_least=goal) for goal in (0.9, 0.99)]
-    return [name, f"{1e3 / alone:.1f}", f"{stock_rate / alone:.0%}", f"{share:.0%}", *met]
+    return [name, f"{1e3 / alone:.1f}", f"{stock_share:.0%}", f"{share:.0%}", *met]
 
 
 def loaders():
@@ -122,7 +123,7 @@ def gil_use():
     for name, ours, _ in loaders():
         with closing(ours), closing(endless(ours)) as batches:
             run(batches, step, ROUND_SECONDS)
-            used = usage_per_item(lambda batches=batches: run(batches, step, 3 * ROUND_SECONDS))
+            used = usage_per_item(lambda batches=batches: run(batches, step, 8 * ROUND_SECONDS))
         others = 1e6 * (used.gil - used.gil_on_main_thread)
         rows.append([name, f"{others:.0f}", f"{used.handovers:.1f}"])
     header = ["Data", "Microseconds with the GIL on other threads", "Handovers"]

@@ -2,7 +2,7 @@
 
 Each workload goes to a consumer that drops its batches. The fixed settings are 1, 2, 4 and so on up
 to twice the cores of threads, each with the default read-ahead and with a deep one. Contenders take
-turns, and the best of three rounds counts. The last column is the threads that the loader keeps
+turns, and the median round counts. The last column is the threads that the loader keeps
 beside a step that sleeps for five times as long as one thread takes to load a batch.
 
 The second table passes torch's `default_collate` as `collate_fn`.
@@ -10,16 +10,15 @@ The second table passes torch's `default_collate` as `collate_fn`.
 
 import time
 from contextlib import closing
-from functools import partial
 
 from torch.utils.data import default_collate
 
 import xla_data as xd
-from benchmarks.harness import CORES, best_rates, print_table, verdict, warm
+from benchmarks.harness import CORES, median_ratios, print_table, verdict, warm
 from benchmarks.readers.ours import dataset_of
 from benchmarks.workloads import CACHED_IMAGES, CACHED_TOKENS, IMAGES, TABULAR, TOKENS, WIDE
 
-ROUND_SECONDS = 0.3
+ROUNDS, ROUND_SECONDS = 7, 0.25
 THREADS = [2**power for power in range(CORES.bit_length() + 1)]
 
 
@@ -44,10 +43,12 @@ def rates(workload, settings):
 
     def turn(options):
         with closing(endless(dataset, workload.batch_size, **options)) as batches:
-            return drain(batches)
+            start = time.perf_counter()
+            return drain(batches) / (time.perf_counter() - start)
 
-    turn({})
-    return best_rates({name: partial(turn, options) for name, options in settings.items()})
+    first = turn({})
+    ratios = median_ratios([list(map(turn, settings.values())) for _ in range(ROUNDS)])
+    return {name: first * ratio for name, ratio in zip(settings, ratios, strict=True)}
 
 
 def threads_beside_a_slow_step(workload, seconds):
