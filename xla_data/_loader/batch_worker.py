@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import monotonic, thread_time
 from typing import Any
 
@@ -147,8 +148,10 @@ def _size_of(batch: Any) -> int:
         try:
             return sum([item.nbytes for item in (batch.values() if kind is dict else batch)])
         except (AttributeError, RuntimeError):
-            if kind is not list or (batch and type(batch[0]) not in (bytes, str)):
+            if kind is not list or type(batch[0]) not in (bytes, str):
                 return sum(map(_size_of, batch.values() if kind is dict else batch))
+            with suppress(TypeError):  # for a None among them
+                return sum(map(len, batch))
     elif kind is np.ndarray or (kind is torch.Tensor and batch.layout == torch.strided):
         return batch.nbytes
     return Flat(batch).nbytes

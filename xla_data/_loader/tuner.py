@@ -39,6 +39,7 @@ class Tuner:
         self._largest = -1.0
         self._batches = 0
         self._calm = 0
+        self._downloads = False
         self.window = min(self.workers, self.prefetch)
         """`prefetch`, within `MAX_BYTES`. Until a batch's size is known, no worker has a second."""
         self.restart()
@@ -57,6 +58,7 @@ class Tuner:
         """Takes note of a batch. True if the settings were looked at, and so may differ."""
         self._busy += outcome.seconds
         self._starved |= loop_waited
+        self._downloads |= "bytes_downloaded" in outcome.counts
         self._batches += 1
         if outcome.error is not None or (
             self._batches % _REVIEW_BATCHES and outcome.nbytes <= self._largest
@@ -77,7 +79,9 @@ class Tuner:
         return True
 
     def _adjust(self, busy_workers: float) -> None:
-        if self._starved and self._tunes_factor and busy_workers < 0.7 * self.workers:
+        # Blocks are fetched ahead whatever the window is, so a wider one would only hold memory.
+        may_deepen = self._tunes_factor and not self._downloads
+        if self._starved and may_deepen and busy_workers < 0.7 * self.workers:
             # Workers stood idle behind one slow batch, for lack of tasks.
             self._deepening = min(2 * self._deepening, _MOST_DEEPENING)
         self._calm = 0 if self._starved else self._calm + 1

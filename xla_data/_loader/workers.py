@@ -20,7 +20,8 @@ from xla_data._torch_compat.worker_state import WorkerStates
 
 _PREFETCH_FACTOR = 2
 # A native batch is over in less time than a sleeping thread takes to wake, so queue more of them.
-_NATIVE_PREFETCH_FACTOR = 8
+# More than a few leave the processor's cache before they are used, unless they are read together.
+_NATIVE_PREFETCH_FACTOR, _GROUPED_PREFETCH_FACTOR = 4, 8
 
 Kind = Literal["inline", "thread", "process", "ray"]
 TaskName = tuple[int, int, int]
@@ -86,6 +87,8 @@ def choose_workers(loader: Any, reader: Reader, *, stateful: bool) -> WorkerSett
         may_fork = not multiprocessing.current_process().daemon
         executor = "thread" if ours and not has_init and (native or not may_fork) else "process"
     factor = _NATIVE_PREFETCH_FACTOR if native else _PREFETCH_FACTOR
+    if reader.reads_many or (native and reader.has_position):
+        factor = _GROUPED_PREFETCH_FACTOR
     if factor_given := loader.prefetch_factor != loader._default_prefetch:
         factor = max(1, loader.prefetch_factor or 1)
     in_order = reader.has_position or stateful
