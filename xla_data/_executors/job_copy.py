@@ -182,7 +182,7 @@ def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
     owner = base.obj if isinstance(base, memoryview) else base
     if isinstance(root, np.memmap) and root.mode != "c" and os.path.exists(root.filename or ""):
         if array is root:
-            mode, order = "r" if root.mode == "r" else "r+", "F" if np.isfortran(root) else "C"
+            mode, order = "r" if root.mode == "r" else "r+", "F" if root.flags.fnc else "C"
             return np.memmap, (root.filename, root.dtype, mode, root.offset, root.shape, order)
     elif root.flags.writeable and (
         isinstance(owner, mmap.mmap | ctypes.Array)

@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -37,10 +37,9 @@ def files_opened_besides(known: Collection[str]) -> Iterator[list[str]]:
         for path, count in opened.items()
         if count > 1 and os.path.isfile(path) and os.path.getmtime(path) < start
     }
-    spelling: Callable[[str], str]
     for spelling in os.path.abspath, os.path.realpath:  # The second is slow.
         if inputs:
-            inputs = set(map(spelling, inputs)).difference(map(spelling, known))
+            inputs = {spelling(path) for path in inputs} - {spelling(path) for path in known}
     others += sorted(path for path in inputs if not path.startswith(_SYSTEM + library_folders()))
 
 

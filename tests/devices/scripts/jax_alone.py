@@ -221,6 +221,9 @@ weights.block_until_ready()
 starved = measure(Batches([4] * 1000, pause=5 * (time.monotonic() - start)))
 report(fed=fed, starved=starved, ragged=measure(Batches(itertools.count(1))))
 
+if "dim_Dimname" not in torch.ops.aten.prod.overloads():  # torchax 0.0.13 cannot import without it.
+    raise SystemExit
+
 import torchax  # noqa: E402
 
 torchax.enable_globally()

@@ -110,7 +110,7 @@ def measure(adapter: Adapter, options: Options) -> Measurement:
             _run_together(result, cycle, stepper)
             _run_loader(result, cycle)
         else:
-            _start(adapter, cycle)
+            _start(result, cycle)
             if options.alone or stepper is None:
                 _run_loader(result, cycle)
             if stepper is not None:
@@ -163,22 +163,30 @@ def _warm_up(result: Measurement, batch: Any, work: Work, stack: ExitStack) -> S
     return stepper
 
 
-def _start(adapter: Adapter, cycle: Cycle) -> None:
+def _burst(result: Measurement) -> int:
+    """Replicas may choose different worker counts, and must still take equal numbers of steps."""
+    return result.adapter.burst() if result.world_size == 1 else 8
+
+
+def _start(result: Measurement, cycle: Cycle) -> None:
     """Gets past the start of the workers."""
-    if not adapter.one_shot:
+    if not result.adapter.one_shot:
         next(cycle, None)  # only now does the adapter know how many workers it chose
-        for _ in range(_round_up(WARM_UP, adapter.burst()) - 1):
+        for _ in range(_round_up(WARM_UP, _burst(result)) - 1):
             next(cycle, None)
 
 
 def _run_loader(result: Measurement, cycle: Cycle) -> None:
-    options, burst = result.options, result.adapter.burst()
+    options, burst = result.options, _burst(result)
 
     def enough(batches: int, seconds: float) -> bool:
         fewest = FEWEST_STEPS if seconds < 2 * options.seconds else WARM_UP
         return batches % burst == 0 and batches >= fewest and seconds >= options.seconds / 2
 
-    if options.steps is None:
+    if result.world_size > 1:
+        # Replicas must come to the joint run at one batch, whose shape their collectives share.
+        run = timed_run(cycle, _round_up(options.steps or REPLICA_STEPS, burst))
+    elif options.steps is None:
         run = timed_run(cycle, 10 * MOST_STEPS, enough=enough)
     else:
         run = timed_run(cycle, _round_up(options.steps, burst))
@@ -186,9 +194,7 @@ def _run_loader(result: Measurement, cycle: Cycle) -> None:
 
 
 def _run_together(result: Measurement, cycle: Cycle, stepper: Stepper) -> None:
-    # Replicas may choose different worker counts, and must still take equal numbers of steps.
-    burst = result.adapter.burst() if result.world_size == 1 else 8
-    unit = math.lcm(burst, stepper.per_execution)
+    unit = math.lcm(_burst(result), stepper.per_execution)
     # A loader that launches every few batches keeps its own count, which we cannot match.
     launch = stepper.per_execution == 1
     untimed = timed_run(cycle, _round_up(2 * stepper.per_execution, unit), stepper, launch=launch)
