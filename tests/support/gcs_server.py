@@ -6,7 +6,6 @@ It serves one bucket, named "bucket". Start it through tests.support.gcs.
 import argparse
 import base64
 import collections
-import contextlib
 import gzip
 import itertools
 import json
@@ -313,9 +312,9 @@ def main():
     folder = settings.pop("folder")
     server = Server(**settings)
     for path in filter(Path.is_file, folder.rglob("*")):
-        data = b""
-        with path.open("rb") as file, contextlib.suppress(ValueError):
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with path.open("rb") as file:
+            small = path.stat().st_size < 1 << 16  # Each mapping keeps a descriptor open.
+            data = file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         server.put(path.relative_to(folder).as_posix(), data)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     # The pipe closes when the parent ends, even by kill -9.
