@@ -111,7 +111,8 @@ def rates():
     batches = resident(xm.send_cpu_data_to_device(Slow(1, 0).batch, torch_xla.device()))
     for batch in itertools.islice(batches, 4):  # It compiles.
         step(batch)
-    dataset = Slow(10_000, LOAD_SHARE / rate(batches, step))
+    # Of the fastest step, or loading would set the pace whenever the machine speeds up.
+    dataset = Slow(10_000, LOAD_SHARE / max(rate(batches, step) for _ in range(ROUNDS)))
     pair = [make(dataset, collate_fn=as_it_is) for make in (direct, stock)]
     rows.append(shares("Loading asleep; traced step", step, *pair))
     header = ["Data; step", "Step ms", "Stock pair", "xd.DataLoader", "Target 90%", "Aim 99%"]

@@ -1,9 +1,10 @@
 """Does the loader's own choice of threads match the best fixed setting?
 
 Each workload goes to a consumer that drops its batches. The fixed settings are 1, 2, 4 and so on up
-to twice the cores of threads, each with the default read-ahead and with a deep one. Contenders take
-turns, and the median round counts. The last column is the threads that the loader keeps
-beside a step that sleeps for five times as long as one thread takes to load a batch.
+to twice the cores of threads, each with the default read-ahead and with a deep one. A trial
+picks the best, which then takes turns with the loader's own, and the median round counts. The last
+column is the threads that the loader keeps beside a step that sleeps for five times as long as one
+thread takes to load a batch.
 
 The second table passes torch's `default_collate` as `collate_fn`.
 """
@@ -18,7 +19,7 @@ from benchmarks.harness import CORES, median_ratios, print_table, verdict, warm
 from benchmarks.readers.ours import dataset_of
 from benchmarks.workloads import CACHED_IMAGES, CACHED_TOKENS, IMAGES, TABULAR, TOKENS, WIDE
 
-ROUNDS, ROUND_SECONDS = 7, 0.25
+ROUNDS, ROUND_SECONDS = 15, 0.25
 THREADS = [2**power for power in range(CORES.bit_length() + 1)]
 
 
@@ -36,7 +37,7 @@ def drain(batches):
     return count
 
 
-def rates(workload, settings):
+def rates(workload, settings, rounds=ROUNDS):
     """Batches a second for each of the loader's options. Each turn starts a loader of its own."""
     dataset = dataset_of(workload)
     warm(workload.folders())
@@ -47,7 +48,7 @@ def rates(workload, settings):
             return drain(batches) / (time.perf_counter() - start)
 
     first = turn({})
-    ratios = median_ratios([list(map(turn, settings.values())) for _ in range(ROUNDS)])
+    ratios = median_ratios([list(map(turn, settings.values())) for _ in range(rounds)])
     return {name: first * ratio for name, ratio in zip(settings, ratios, strict=True)}
 
 
@@ -69,10 +70,11 @@ def main():
     }
     rows = []
     for workload in (WIDE, TABULAR, TOKENS, IMAGES, CACHED_IMAGES, CACHED_TOKENS):
-        found = rates(workload, {"tuned": {}, **fixed})
-        best = max(fixed, key=found.get)
-        ratio = found["tuned"] / found[best]
-        kept = threads_beside_a_slow_step(workload, 5 / found[1, None])
+        trial = rates(workload, fixed, 3)
+        best = max(fixed, key=trial.get)
+        found = rates(workload, {"best": fixed[best], "tuned": {}})
+        ratio = found["tuned"] / found["best"]
+        kept = threads_beside_a_slow_step(workload, 5 / trial[1, None])
         rows.append([workload.title, best[0], f"{ratio:.2f}", verdict(ratio, at_least=0.95), kept])
     header = ["Workload", "Best threads", "Tuned / best", "Target 0.95", "Threads, slow step"]
     print_table("The loader's own settings against the best fixed ones", header, rows)
