@@ -68,7 +68,10 @@ def source_inputs(loader: Any) -> list[Any]:
 def arrangement(dataset: Any) -> Any:
     """What a `Subset` or `ConcatDataset` takes of which datasets. Users may edit that."""
     if isinstance(dataset, Subset):
-        return arrangement(dataset.dataset), hash(np.asarray(dataset.indices).tobytes())
+        indices = dataset.indices
+        # Comparing a list with its copy is many times faster than converting it.
+        taken = indices.copy() if type(indices) is list else hash(np.asarray(indices).tobytes())
+        return arrangement(dataset.dataset), taken
     if isinstance(dataset, ConcatDataset):
         return list(map(arrangement, dataset.datasets))
     return _Same(dataset)

@@ -89,6 +89,8 @@ class ChunkReader:
                 # A lane that finds nothing goes on alone, or all would read as far before it fails.
                 if self._fruitless * self._lane.request.lanes < self._patience:
                     return False
+            elif self._usual is not None:  # Now, or workers would idle until all lanes are full.
+                self._request(self._usual)
         return True
 
     def take(self, places: Indices) -> list[Piece]:
@@ -105,8 +107,6 @@ class ChunkReader:
                 self._taken = 0
                 if self._usual is None:  # Nothing of it has to be made again.
                     self._position = {"start": chunk.end, "end": chunk.end}
-        if self._usual is not None and self._pending is None:
-            self._request(self._usual)
         return pieces
 
     def position(self) -> Position:
