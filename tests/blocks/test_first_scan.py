@@ -91,3 +91,14 @@ def test_an_index_dir_that_cannot_be_written_costs_only_a_warning(server):
             upload(server, shards([5, 5])), index_dir="gs://bucket/indexes"
         )
     assert len(dataset) == 10
+
+
+@pytest.mark.parametrize("has_unnamed_files", [True, False])
+def test_a_claim_in_a_folder_stays_with_the_first_host(tmp_path, monkeypatch, has_unnamed_files):
+    if not has_unnamed_files:  # as on NFS
+        monkeypatch.delattr(os, "O_TMPFILE")
+    board = division.FolderBoard(Storage(), str(tmp_path))
+    for host in b"first", b"second":
+        board.put("task", host, replace=False)
+    assert board.get("task") == b"first"
+    assert len(list(tmp_path.iterdir())) == 1

@@ -29,7 +29,7 @@ def _open_unnamed(folder: str) -> BinaryIO | None:
     return None
 
 
-def _link(unnamed: BinaryIO, target: str, partial: str) -> None:
+def _link(unnamed: BinaryIO, target: str, partial: str, replace: bool) -> None:
     # Only with a `src_dir_fd` does Python make the call that follows the link in /proc.
     link = functools.partial(
         os.link, f"/proc/self/fd/{unnamed.fileno()}", src_dir_fd=unnamed.fileno()
@@ -38,7 +38,18 @@ def _link(unnamed: BinaryIO, target: str, partial: str) -> None:
         link(target)
     except FileExistsError:
         link(partial)
-        os.replace(partial, target)
+        _rename(partial, target, replace)
+
+
+def _rename(partial: str, target: str, replace: bool) -> None:
+    if not replace:
+        try:
+            return os.link(partial, target)
+        except FileExistsError:
+            raise
+        except OSError:
+            pass  # Some mounts, such as gcsfuse, have no links.
+    os.replace(partial, target)
 
 
 class LocalBackend:
@@ -108,7 +119,7 @@ class LocalBackend:
         return data
 
     @contextlib.contextmanager
-    def writer(self, url: str) -> Iterator[BinaryIO]:
+    def writer(self, url: str, *, replace: bool = True) -> Iterator[BinaryIO]:
         target = os.path.realpath(url)
         if os.path.exists(target) and not os.path.isfile(target):
             raise StorageError(f"Cannot write {url}: it is a folder or a device. Name a file.")
@@ -127,9 +138,9 @@ class LocalBackend:
                 stream.flush()
                 os.fsync(stream.fileno())
                 if unnamed:
-                    _link(unnamed, target, partial)
+                    _link(unnamed, target, partial, replace)
                 else:
-                    os.replace(partial, target)
+                    _rename(partial, target, replace)
             except OSError as error:
                 raise _failure("write", url, error) from error
         finally:

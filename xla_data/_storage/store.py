@@ -257,7 +257,10 @@ class Storage:
         return backend.writer(url, version) if url.startswith("gs://") else backend.writer(url)
 
     def first_writer(self, url: PathLike) -> AbstractContextManager[BinaryIO]:
-        """As `writer`, but on GCS it fails rather than replace an object, however new."""
+        """As `writer`, but on GCS and on a disk it fails rather than replace a file."""
+        located = self._locate(url)
+        if isinstance(backend := self._backend(located), LocalBackend):
+            return backend.writer(located, replace=False)
         return self.conditional_writer(url, NO_OBJECT)
 
     def remove(self, url: PathLike) -> None:
