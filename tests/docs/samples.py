@@ -57,4 +57,5 @@ def has_code(page):
 
 def needs_xla(page):
     code = "".join(sample.text for sample in samples_of(page))
-    return bool(re.search(r'"xla"|^import torch_xla|torch_xla\.device\(|device=device', code, re.M))
+    uses = r'"xla"|^import torch_xla|torch_xla\.device\(|device=device|^lightning_trainer'
+    return bool(re.search(uses, code, re.M))

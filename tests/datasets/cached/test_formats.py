@@ -2,6 +2,7 @@
 
 import collections
 import shutil
+import sys
 
 import pytest
 
@@ -16,6 +17,8 @@ SAMPLES = [collections.UserDict(id=number, name=b"n" * number) for number in ran
 @pytest.mark.filterwarnings("error::xla_data.XlaDataWarning")
 @pytest.mark.parametrize("source", [None, SAMPLES], ids=["alone", "with source"])
 def test_a_frozen_bucket_cache_is_found_in_a_bucket_and_on_a_disk(tmp_path, source):
+    if source and sys.version_info[:2] != (3, 11):
+        pytest.skip("the key of an object holds bytecode, here that of Python 3.11")
     with recipes.bucket_of(FOLDER):
         for path in "gs://bucket/cache", shutil.copytree(FOLDER / "cache", tmp_path / "cache"):
             samples = everything(xd.CachedDataset(source, path))
