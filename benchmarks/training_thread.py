@@ -3,7 +3,7 @@
 XLA traces each step in Python, so a loader's threads and the step take turns. The loop's own rate
 is that of the same step, with its step marker, on a batch that is already on the device.
 
-- The Python step is 6 ms of arithmetic, which gives the GIL up only when it is forced to.
+- The Python step is 6 ms of CPU time in arithmetic, and gives the GIL up only when forced to.
 - The traced step trains a deep, narrow MLP, so that tracing takes the time and the CPU plugin
   leaves a core free. Its data takes 0.8 of a step to load, asleep.
 - The stock pair is torch's DataLoader, with one worker process, inside torch_xla's MpDeviceLoader.
@@ -32,16 +32,11 @@ STEP_SECONDS, ROUND_SECONDS, ROUNDS = 0.006, 0.3, 15
 CASES = [("Tabular", WIDE, 1024), ("Tokens", TOKENS, 64), ("JPEG crops", IMAGES, 4)]
 
 
-def python_step():
-    def step(_, count=1_000_000):
-        total = 0
-        for number in range(count):
-            total += number * number
-
-    start = time.thread_time()
-    step(None)
-    count = round(1e6 * STEP_SECONDS / (time.thread_time() - start))
-    return lambda batch: step(batch, count)
+def python_step(_):
+    """Timed by the thread's own clock, because a virtual core's speed swings."""
+    end = time.thread_time() + STEP_SECONDS
+    while time.thread_time() < end:
+        sum(number * number for number in range(1000))
 
 
 def traced_step(width=16, depth=24):
@@ -105,7 +100,7 @@ def loaders():
 
 
 def rates():
-    step = python_step()
+    step = python_step
     rows = [shares(f"{name}; Python step", step, *pair) for name, *pair in loaders()]
     step = traced_step()
     batches = resident(xm.send_cpu_data_to_device(Slow(1, 0).batch, torch_xla.device()))
@@ -120,7 +115,7 @@ def rates():
 
 
 def gil_use():
-    step, rows = python_step(), []
+    step, rows = python_step, []
     for name, ours, _ in loaders():
         with closing(ours), closing(endless(ours)) as batches:
             run(batches, step, ROUND_SECONDS)
