@@ -65,14 +65,7 @@ class Growth:
     """Holds an idle process to what it used after its first jobs, which start lasting pools."""
 
     WARM_UP = 2
-    # The HTTP pool keeps as many idle connections as were ever in use at once, up to 64.
-    SLACK = (
-        ("descriptors", 2),
-        ("connections", 64),
-        ("threads", 1),
-        ("children", 0),
-        ("megabytes", 64),
-    )
+    SLACK = (("descriptors", 2), ("threads", 1), ("children", 0), ("megabytes", 64))
 
     def __init__(self):
         self.readings = []
@@ -94,20 +87,9 @@ class Growth:
         ]
 
 
-def _connections(process):
-    """Every socket: one that the server has reset is no longer listed as TCP."""
-    count = 0
-    for link in Path(f"/proc/{process.pid}/fd").iterdir():
-        with contextlib.suppress(OSError):
-            count += os.readlink(link).startswith("socket:")
-    return count
-
-
 def _usage(process):
-    connections = _connections(process)
     return {
-        "descriptors": process.num_fds() - connections,
-        "connections": connections,
+        "descriptors": process.num_fds(),
         "threads": process.num_threads(),
         "children": len(process.children()),
         "megabytes": process.memory_info().rss >> 20,

@@ -56,6 +56,8 @@ def new_model(device):
 def serve(driver):
     """Runs one job after another, until the driver hangs up."""
     while True:
+        while not driver.poll(3):
+            gc.collect()  # A request that outlived its job leaves its garbage only now.
         job = driver.recv()
         os.environ.update(
             XLA_DATA_CACHE=str(job.host / "default"),
