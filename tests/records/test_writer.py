@@ -263,5 +263,6 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 """
     result = run_python("-c", code, tmp_path, check=False, env={"TMPDIR": str(tmp_path)})
     assert result.returncode == 1
-    assert re.findall(r"xla_data: \S+/(\w+) was not written", result.stderr) == ["lost"]
+    # The worker names the file too, if it exits before the pool terminates it.
+    assert {*re.findall(r"xla_data: \S+/(\w+) was not written", result.stderr)} == {"lost"}
     assert [path.name for path in tmp_path.iterdir() if path.is_file()] == ["again"]
